@@ -1,0 +1,1 @@
+"""Device backends, found through the `kvhal.backends` entry points."""

@@ -1,0 +1,228 @@
+"""The host as a device: a stream is a worker thread, and shared memory is a memory file."""
+
+import os
+import platform
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from kvhal.hal import (
+    Capability,
+    Device,
+    DeviceError,
+    DeviceInfo,
+    Event,
+    EventHandle,
+    Evidence,
+    Feature,
+    MemoryHandle,
+    OutOfMemoryError,
+    State,
+    Stream,
+)
+from kvhal.hal.ipc import Token
+from kvhal_backends.host_ipc import SharedBytes, SharedSignal
+
+
+class Mark:
+    """One record of an event."""
+
+    def __init__(self) -> None:
+        self.reached = threading.Event()
+        self.error: BaseException | None = None
+        self.time_s = 0.0
+
+    def reach(self, error: BaseException | None) -> None:
+        self.error, self.time_s = error, time.perf_counter()
+        self.reached.set()
+
+    def wait(self, timeout_s: float | None) -> bool:
+        if not self.reached.wait(None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)):
+            return False
+        if self.error is not None:
+            raise DeviceError(f"work on a stream failed: {self.error}") from self.error
+        return True
+
+
+class CpuEvent(Event):
+    def __init__(self, device: Device, *, timing: bool = False, signal: SharedSignal | None = None) -> None:
+        super().__init__(device, timing=timing, shareable=signal is not None)
+        self.signal = signal
+        self.mark: Mark | None = None
+
+    def done(self) -> bool:
+        return self._wait(0)
+
+    def latest(self) -> Callable[[float | None], bool]:
+        """A wait for the record that is the latest now, whatever is recorded later."""
+        if self.imported and self.signal is not None:
+            return self.signal.latest()
+        return self.mark.wait if self.mark is not None else lambda _timeout_s: True
+
+    def _wait(self, timeout_s: float | None) -> bool:
+        return self.latest()(timeout_s)
+
+    def _seconds_since(self, start: Event) -> float:
+        assert isinstance(start, CpuEvent)
+        if self.mark is None or start.mark is None:
+            raise ValueError("an event was never recorded; record both before comparing them")
+        return self.mark.time_s - start.mark.time_s
+
+
+class Lane:
+    """Runs a stream's steps, carrying a failure on to the next mark."""
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+
+    def work(self, work: Callable[[], object], *, always: bool = False) -> None:
+        """`always` is for waits: a failed stream still holds back the streams that wait for it."""
+        if self.error is None or always:
+            try:
+                # Inference mode is per thread, and tensors made under it can be written only under it.
+                with torch.inference_mode():
+                    work()
+            except Exception as error:  # noqa: BLE001 - it surfaces on the next event
+                self.error = self.error or error
+
+    def take_error(self) -> BaseException | None:
+        error, self.error = self.error, None
+        return error
+
+
+class InlineStream(Stream):
+    """The calling thread's own stream: like torch on the CPU, it has ended when a call returns."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._lane = Lane()
+
+    def _enqueue(self, step: Callable[[], None]) -> None:
+        step()
+
+    def _submit(self, work: Callable[[], object]) -> None:
+        lane = self._lane
+        self._enqueue(lambda: lane.work(work))
+
+    def _record(self, event: Event) -> None:
+        assert isinstance(event, CpuEvent)
+        lane, mark = self._lane, Mark()
+        announce = event.signal.begin() if event.signal is not None else None
+        event.mark = mark
+
+        def reach() -> None:
+            error = lane.take_error()
+            if announce is not None:
+                announce(error)
+            mark.reach(error)
+
+        self._enqueue(reach)
+
+    def _wait(self, event: Event) -> None:
+        assert isinstance(event, CpuEvent)
+        lane, wait = self._lane, event.latest()
+        self._enqueue(lambda: lane.work(lambda: wait(None), always=True))
+
+
+class ThreadStream(InlineStream):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._stop = weakref.finalize(self, self._steps.put, None)
+        threading.Thread(target=_run, args=(self._steps,), name="kvhal-stream", daemon=True).start()
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+
+    def _enqueue(self, step: Callable[[], None]) -> None:
+        self._steps.put(step)
+
+
+def _run(steps: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while (step := steps.get()) is not None:
+        step()
+        del step  # An idle stream keeps nothing alive.
+
+
+class CpuDevice(Device):
+    platform = "cpu"
+    torch_type = "cpu"
+    evidence = Evidence.HARDWARE
+    priority = -100
+
+    @classmethod
+    def count(cls) -> int:
+        return 1
+
+    @classmethod
+    def _create(cls, index: int) -> Device:
+        return cls(index, _host_info())
+
+    def capability(self, feature: Feature) -> Capability:
+        if feature is Feature.PINNED_HOST_MEMORY:
+            return Capability(State.ABSENT, "the CPU reaches host memory directly, so nothing needs pinning")
+        if feature in (Feature.MEMORY_IPC, Feature.EVENT_IPC) and (reason := SharedBytes.unavailable()):
+            return Capability(State.ABSENT, reason)
+        return Capability(State.WORKS)
+
+    def free_memory_bytes(self) -> int:
+        return int(_proc_field("meminfo", "MemAvailable").split()[0]) << 10
+
+    def create_stream(self, *, high_priority: bool = False) -> Stream:
+        return ThreadStream(self)
+
+    def current_stream(self) -> Stream:
+        return InlineStream(self)
+
+    def _allocate(self, size_bytes: int, shareable: bool) -> torch.Tensor:
+        try:
+            if size_bytes > self.info.total_memory_bytes:
+                raise OSError(f"the host has {self.info.total_memory_bytes}")
+            if shareable:
+                return SharedBytes.create(size_bytes).tensor()
+            return torch.empty(size_bytes, dtype=torch.uint8)
+        except (OSError, RuntimeError) as error:
+            raise OutOfMemoryError(f"cannot allocate {size_bytes} bytes on {self}: {error}") from error
+
+    def _create_event(self, timing: bool, shareable: bool) -> Event:
+        return CpuEvent(self, timing=timing, signal=SharedSignal.create() if shareable else None)
+
+    def _export_memory(self, tensor: torch.Tensor) -> Token:
+        if (shared := SharedBytes.holding(tensor)) is None:
+            raise ValueError("the tensor is in private memory; get it from allocate(..., shareable=True)")
+        return {**shared.token(), "offset": tensor.data_ptr() - shared.address}
+
+    def _open_memory(self, handle: MemoryHandle) -> torch.Tensor:
+        whole, offset = SharedBytes.open(handle.token).tensor(), handle.token.get("offset")
+        if not isinstance(offset, int) or not 0 <= offset < offset + handle.size_bytes <= whole.numel():
+            raise DeviceError(f"{handle} names bytes outside its memory; export it again")
+        return whole[offset : offset + handle.size_bytes]
+
+    def _export_event(self, event: Event) -> Token:
+        assert isinstance(event, CpuEvent)
+        assert event.signal is not None
+        return event.signal.token()
+
+    def _open_event(self, handle: EventHandle) -> Event:
+        return CpuEvent(self, signal=SharedSignal.open(handle.token))
+
+
+def _host_info() -> DeviceInfo:
+    return DeviceInfo(
+        name=_proc_field("cpuinfo", "model name") or platform.machine(),
+        identity=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        total_memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        shares_host_memory=True,
+        versions={"torch": str(torch.__version__), "linux": platform.release()},
+    )
+
+
+def _proc_field(file: str, name: str) -> str:
+    fields = (line.partition(":") for line in Path("/proc", file).read_text().splitlines())
+    return next((value.strip() for key, _, value in fields if key.strip() == name), "")

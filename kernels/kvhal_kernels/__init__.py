@@ -1,0 +1,1 @@
+"""Copy kernels, found through the `kvhal.kernels` entry points."""

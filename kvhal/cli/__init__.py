@@ -1,0 +1,47 @@
+"""The `kvhal` command. Each subcommand is a module here with `add_arguments(parser)` and `run(arguments)`.
+
+Only the module of the command that runs is imported, so `kvhal --help` does not load torch.
+Exit codes: 0 all is well, 1 a check failed, 2 the command could not run as asked.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from kvhal.errors import SetupError
+from kvhal.logs import show_logs
+
+COMMANDS = {
+    "probe": "show what works on this machine: platforms, capabilities and kernels",
+    "conform": "run the conformance suite on a backend and its kernels",
+    "demo": "read a long text cold, then restore it from disk in a new process",
+    "bench": "measure this machine",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="kvhal", description="A KV cache for any accelerator.")
+    parser.add_argument("--version", action="version", version=f"kvhal {version('kvhal')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"kvhal.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        show_logs("WARNING")
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        # The HAL is loaded only by commands that use it, and only those can raise its errors.
+        hal = sys.modules.get("kvhal.hal.errors")
+        if not isinstance(error, (SetupError, hal.HalError) if hal else SetupError):
+            raise
+        print(f"kvhal {words[0]}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,42 @@
+"""A way to carry out copy plans on one device."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from kvhal.hal.capability import Evidence
+from kvhal.hal.device import Device
+from kvhal.hal.plan import CopyPlan
+from kvhal.hal.stream import Stream
+
+
+class Kernel(ABC):
+    """A subclass's constructor raises `UnavailableError`, with the reason, if it cannot run here."""
+
+    name: ClassVar[str]
+    """What `transfer` calls it. Kernels for different platforms may share a name."""
+    priority: ClassVar[int] = 0
+    """`auto` tries kernels from the highest down."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @classmethod
+    @abstractmethod
+    def serves(cls, device: Device) -> bool:
+        """Whether it is meant for this kind of device at all."""
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.device.evidence
+
+    def describe(self) -> str:
+        """The variant in use, such as an instruction set, for the probe."""
+        return ""
+
+    def refusal(self, plan: CopyPlan) -> str | None:
+        """Why it cannot carry out this valid plan, or None if it can."""
+        return None
+
+    @abstractmethod
+    def launch(self, plan: CopyPlan, stream: Stream) -> None:
+        """Queue the whole copy on `stream`. Threads may call this at once, each with its own stream."""
