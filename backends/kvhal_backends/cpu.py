@@ -219,6 +219,7 @@ def _host_info() -> DeviceInfo:
         identity=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         total_memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         shares_host_memory=True,
+        physical=True,
         versions={"torch": str(torch.__version__), "linux": platform.release()},
     )
 

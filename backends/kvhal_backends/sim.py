@@ -65,14 +65,14 @@ class SimEvent(Event):
     mark: _Mark | None = None
 
     def done(self) -> bool:
-        if self.mark is not None and not self.mark.reached and self.mark.polls_left > 0:
-            self.mark.polls_left -= 1
-            return False
         return self._wait(0)
 
     def _wait(self, timeout_s: float | None) -> bool:
         if (mark := self.mark) is None:
             return True
+        if timeout_s == 0 and not mark.reached and mark.polls_left > 0:
+            mark.polls_left -= 1
+            return False
         if not self.device.run_until(mark, timeout_s):
             return False
         if mark.error is not None:
@@ -179,12 +179,17 @@ class SimDevice(Device):
                 self._running.notify_all()
 
     def run_until(self, mark: _Mark, timeout_s: float | None) -> bool:
+        """Run what `mark` depends on. A time-out falls between two steps; the last poll runs them all."""
+        limit_s = threading.TIMEOUT_MAX if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
+        started = time.monotonic()
         with self._running:
-            if not self._running.wait_for(lambda: mark.reached or not self._stalls, timeout_s):
+            if not self._running.wait_for(lambda: mark.reached or not self._stalls, limit_s):
                 return False
             while not mark.reached:
                 self._step(self.random.choice(self._streams_needed(mark)))
-        return True
+                if 0 < limit_s < time.monotonic() - started:
+                    break
+        return mark.reached
 
     def _streams_needed(self, goal: _Mark) -> list[SimStream]:
         """The streams whose next step `goal` depends on and that can take it now."""
@@ -218,7 +223,7 @@ class SimDevice(Device):
     def _allocate(self, size_bytes: int, shareable: bool) -> torch.Tensor:
         if size_bytes > (free := self.free_memory_bytes()):
             raise OutOfMemoryError(f"cannot allocate {size_bytes} bytes on {self}: {free} are free")
-        memory = torch.full((size_bytes,), 0xA5, dtype=torch.uint8)
+        memory = torch.full((size_bytes,), 0xA5, dtype=torch.uint8, device="cpu")
         self._allocations[memory.data_ptr()] = size_bytes
         weakref.finalize(memory.untyped_storage(), self._allocations.pop, memory.data_ptr(), None)
         return memory

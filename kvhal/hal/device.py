@@ -37,6 +37,8 @@ class DeviceInfo:
     """Device allocations come out of the host's memory."""
     numa_node: int | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
+    physical: bool = False
+    """The backend has seen real hardware behind the runtime. Speeds are reported only then."""
 
 
 class Device(ABC):
@@ -104,22 +106,29 @@ class Device(ABC):
             self._require(Feature.MEMORY_IPC)
         return self._allocate(size_bytes, shareable)
 
-    def allocate_host(self, size_bytes: int) -> HostMemory:
+    def allocate_host(self, size_bytes: int, *, segment_bytes: int | None = None) -> HostMemory:
         """Zeroed, faulted-in host memory near this device, pinned as by `register_host`."""
         _require_size(size_bytes)
         mapping = map_anonymous(size_bytes)
         self._place_near(mapping)
         prefault(mapping)
-        return self.register_host(mapping)
+        return self.register_host(mapping, segment_bytes=segment_bytes)
 
-    def register_host(self, mapping: mmap.mmap) -> HostMemory:
-        """Pin a writable mapping, in segments. If the driver refuses, log why and leave it pageable."""
+    def register_host(self, mapping: mmap.mmap, *, segment_bytes: int | None = None) -> HostMemory:
+        """Pin a writable mapping, in segments. If the driver refuses, log why and leave it pageable.
+
+        `segment_bytes` caps one registration; by default they are as large as the driver takes.
+        """
+        step = LARGEST_SEGMENT_BYTES if segment_bytes is None else segment_bytes
+        if step <= 0 or step % mmap.PAGESIZE:
+            raise ValueError(f"segment_bytes is {step}; give a positive multiple of {mmap.PAGESIZE}")
         if memoryview(mapping).readonly:
             raise ValueError("the mapping is read-only; map it with write access")
         segments: list[Segment] = []
         if self.capability(Feature.PINNED_HOST_MEMORY).works:
             address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
-            segments = self._pin_in_segments(address, -(-len(mapping) // mmap.PAGESIZE) * mmap.PAGESIZE)
+            whole_pages_bytes = -(-len(mapping) // mmap.PAGESIZE) * mmap.PAGESIZE
+            segments = self._pin_in_segments(address, whole_pages_bytes, step)
         memory = HostMemory(mapping, segments, self._unpin_segments)
         self._host_memories.append(weakref.ref(memory, self._host_memories.remove))
         return memory
@@ -190,9 +199,9 @@ class Device(ABC):
                 "with the handle's identity"
             )
 
-    def _pin_in_segments(self, address: int, size_bytes: int) -> list[Segment]:
+    def _pin_in_segments(self, address: int, size_bytes: int, step: int) -> list[Segment]:
         segments: list[Segment] = []
-        pinned, step = 0, LARGEST_SEGMENT_BYTES
+        pinned = 0
         while pinned < size_bytes:
             step = min(step, size_bytes - pinned)
             try:

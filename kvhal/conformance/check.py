@@ -1,0 +1,61 @@
+"""What a check is, and how it says that something is wrong."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvhal.hal import Feature
+
+if TYPE_CHECKING:
+    from kvhal.conformance.rig import Rig
+
+
+class CheckError(Exception):
+    """The device or kernel broke a rule of the HAL."""
+
+
+class Skip(Exception):
+    """The check does not apply here. The message says why."""
+
+
+@dataclass(frozen=True)
+class Check:
+    body: Callable[["Rig"], None]
+    needs: tuple[Feature, ...]
+    probed: bool
+    """One of the few that `kvhal probe` runs."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.body.__module__.rpartition('.')[2]}.{self.body.__name__}"
+
+
+def check(*needs: Feature, probed: bool = False) -> Callable[[Callable[["Rig"], None]], Check]:
+    return lambda body: Check(body, needs, probed)
+
+
+def require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise CheckError(otherwise)
+
+
+def require_same(what: str, got: bytes | bytearray, expected: bytes | bytearray) -> None:
+    require(len(got) == len(expected), f"{what} has {len(got)} bytes, not {len(expected)}")
+    if got != expected:
+        at = next(at for at, (one, other) in enumerate(zip(got, expected, strict=True)) if one != other)
+        raise CheckError(f"{what}: byte {at} of {len(got)} is {got[at]:#04x}, not {expected[at]:#04x}")
+
+
+@contextmanager
+def raises(kind: type[Exception], what: str, *, naming: str = "") -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        require(naming in str(error), f"{what} raised {str(error)!r}, which does not name the cause")
+    else:
+        raise CheckError(f"{what} did not raise {kind.__name__}")
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, CheckError | Skip) else f"{type(error).__name__}: {error}"

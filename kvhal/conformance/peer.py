@@ -1,0 +1,135 @@
+"""The second process of the IPC checks. It talks JSON lines over a socket pair."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from typing import TypeVar
+
+import msgspec
+
+from kvhal.conformance.check import CheckError, describe
+from kvhal.conformance.rig import Rig
+from kvhal.hal import Device, open_device
+
+T = TypeVar("T")
+Side = Callable[[Rig, "Link"], None]
+
+# It takes this process's import path, so that it loads the same backend whatever the working folder holds.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; from kvhal.conformance import ipc; ipc.serve(int(sys.argv[1]))"
+)
+_EXIT_S = 5.0
+
+
+class _Message(msgspec.Struct):
+    value: msgspec.Raw
+    error: str | None = None
+
+
+class _Order(msgspec.Struct):
+    side: str
+    platform: str
+    index: int
+    timeout_s: float
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._lines = connection.makefile("rb")
+
+    def send(self, value: object = None, *, error: str | None = None) -> None:
+        message = _Message(msgspec.Raw(msgspec.json.encode(value)), error)
+        self.connection.sendall(msgspec.json.encode(message) + b"\n")
+
+    def receive(self, kind: type[T]) -> T:
+        if not (line := self._lines.readline()):
+            raise ConnectionResetError("the other process ended")
+        message = msgspec.json.decode(line, type=_Message)
+        if message.error is not None:
+            raise CheckError(f"in the other process: {message.error}")
+        return msgspec.json.decode(message.value, type=kind)
+
+    def pause(self) -> None:
+        """Wait for the other side's `send()`."""
+        self.receive(type(None))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)  # Wakes a thread that is still reading.
+        self._lines.close()
+        self.connection.close()
+
+
+class Peer:
+    """Started on first use and kept, since loading torch takes seconds."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._resources = ExitStack()
+        self._link: Link | None = None
+        self._conversing = False
+
+    def converse(self, rig: Rig, here: Side, there: Side) -> None:
+        """Run one side of a conversation in this process and the other in the peer."""
+        link = self._link = self._link or self._start()
+        self._conversing = True
+        link.connection.settimeout(rig.timeout_s)
+        try:
+            link.send(_Order(there.__name__, self._device.platform, self._device.index, rig.timeout_s))
+            here(rig, link)
+            link.pause()
+        except (ConnectionError, TimeoutError) as error:
+            self._output.seek(0)
+            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-3:]
+            raise CheckError("; ".join([describe(error), *last_words])) from error
+        self._conversing = False
+
+    def abandon(self) -> None:
+        """A conversation that broke off cannot be resumed, so the next gets a new process."""
+        if self._conversing:
+            self.close()
+
+    def close(self) -> None:
+        self._link, self._conversing = None, False
+        self._resources.close()
+
+    def _start(self) -> Link:
+        self._output = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+            )
+            self._resources.callback(_reap, process)
+            return self._resources.enter_context(closing(Link(ours.dup())))
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    try:
+        process.wait(_EXIT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait(_EXIT_S)
+
+
+def answer(descriptor: int, sides: Mapping[str, Side]) -> None:
+    """The peer's main loop. It ends when the suite's process closes the link, or dies."""
+    with closing(Link(socket.socket(fileno=descriptor))) as link, suppress(ConnectionError):
+        while True:
+            order = link.receive(_Order)
+            try:
+                device = open_device(order.platform, order.index)
+                with closing(Rig(device, order.timeout_s, order.side)) as rig:
+                    sides[order.side](rig, link)
+            except Exception as error:  # noqa: BLE001 - the suite's process reports it
+                link.send(error=describe(error))
+                return
+            link.send()

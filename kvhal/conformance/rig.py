@@ -1,0 +1,135 @@
+"""What one check works with.
+
+Device memory is filled and read only by `Stream.copy`, so the checks run where there is no compute operator.
+"""
+
+import contextlib
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+from kvhal.conformance.check import CheckError
+from kvhal.hal import Device, DeviceError, HostMemory, Kernel, Stream
+
+if TYPE_CHECKING:
+    from kvhal.conformance.peer import Peer
+
+T = TypeVar("T")
+
+_BUSY_S = 0.04
+_BALLAST_BYTES = 32 << 20
+_MOST_BALLAST_COPIES = 512  # A driver blocks the caller once about a thousand operations are queued.
+
+
+class Rig:
+    kernel: Kernel
+    """Set for the checks of a kernel."""
+    peer: "Peer"
+    """Set in the suite's own process."""
+
+    def __init__(self, device: Device, timeout_s: float, seed: str) -> None:
+        self.device = device
+        self.timeout_s = timeout_s
+        self.random = random.Random(seed)
+        self._streams: list[Stream] = []
+        self._held: list[HostMemory | torch.Tensor] = []
+        self._ballast: tuple[torch.Tensor, torch.Tensor, float] | None = None
+
+    def stream(self, *, high_priority: bool = False) -> Stream:
+        self._streams.append(stream := self.device.create_stream(high_priority=high_priority))
+        return stream
+
+    def host(self, data: bytes | bytearray, *, segment_bytes: int | None = None) -> HostMemory:
+        self._held.append(host := self.device.allocate_host(len(data), segment_bytes=segment_bytes))
+        host.view[:] = data
+        return host
+
+    def memory(self, data: bytes, *, shareable: bool = False) -> torch.Tensor:
+        """Device memory that holds `data` by the time this returns."""
+        self._held.append(memory := self.device.allocate(len(data), shareable=shareable))
+        self.write(memory, data)
+        return memory
+
+    def write(self, memory: torch.Tensor, data: bytes) -> None:
+        with self.device.create_stream() as stream, self.device.allocate_host(len(data)) as host:
+            host.view[:] = data
+            stream.copy(memory, host.tensor)
+            stream.synchronize(self.timeout_s)
+
+    def read(self, memory: torch.Tensor) -> bytes:
+        with self.device.create_stream() as stream, self.device.allocate_host(memory.nbytes) as host:
+            stream.copy(host.tensor, memory)
+            stream.synchronize(self.timeout_s)
+            return bytes(host.view)
+
+    def occupy(self, stream: Stream, seconds: float = _BUSY_S) -> None:
+        """Queue work that lasts about that long, so that whatever ought to wait for it and does not shows.
+
+        Allocate first: pinning or unpinning memory may wait for the whole device.
+        """
+        caller: int | None = threading.get_ident()
+        called_at_once = False
+
+        def sleep_unless_called_at_once() -> None:
+            nonlocal called_at_once
+            if threading.get_ident() == caller:
+                called_at_once = True
+            else:
+                time.sleep(seconds)
+
+        stream.submit(sleep_unless_called_at_once)
+        caller = None
+        if called_at_once:  # An accelerator: only device work can fill its stream.
+            target, source, copy_s = self._ballast = self._ballast or self._weigh_ballast()
+            for _ in range(min(math.ceil(seconds / copy_s), _MOST_BALLAST_COPIES)):
+                stream.copy(target, source)
+
+    def busy_streams(self, otherwise: str) -> Iterator[Stream]:
+        """Ever busier streams, for what can be seen only while work is pending. Leave the loop on seeing it.
+
+        One try is not enough, since a loaded host may be slower than the work that it queued.
+        """
+        for tries in range(4):
+            self.occupy(stream := self.stream(), _BUSY_S * 3**tries)
+            yield stream
+        raise CheckError(otherwise)
+
+    def close(self) -> None:
+        """Let all work end before the memory that it uses goes."""
+        for stream in self._streams:
+            with stream, contextlib.suppress(DeviceError):
+                stream.synchronize(self.timeout_s)
+        for held in self._held:
+            if isinstance(held, HostMemory):
+                held.close()
+        self._streams, self._held, self._ballast = [], [], None
+
+    def _weigh_ballast(self) -> tuple[torch.Tensor, torch.Tensor, float]:
+        self._held.append(host := self.device.allocate_host(_BALLAST_BYTES))
+        target, stream, times_s = self.device.allocate(_BALLAST_BYTES), self.stream(), []
+        for _ in range(2):
+            started = time.perf_counter()
+            stream.copy(target, host.tensor)
+            stream.synchronize(self.timeout_s)
+            times_s.append(time.perf_counter() - started)
+        return target, host.tensor, min(times_s)
+
+
+def in_thread(work: Callable[[], T]) -> "Future[T]":
+    """Unlike an executor's, this thread does not keep the process alive if a driver call never returns."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001 - it is raised in the thread that asks for the result
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="kvhal-check", daemon=True).start()
+    return future

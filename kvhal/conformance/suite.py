@@ -1,0 +1,108 @@
+"""Lists the checks and runs them, each within a deadline."""
+
+import concurrent.futures
+import time
+from dataclasses import dataclass
+from enum import Enum
+
+from kvhal.conformance import copies, errors, events, ipc, memory, streams
+from kvhal.conformance.check import Check, CheckError, Skip, describe
+from kvhal.conformance.peer import Peer
+from kvhal.conformance.rig import Rig, in_thread
+from kvhal.hal import Capability, Device, State
+from kvhal.hal.copier import kernel_names, load_kernel
+
+_WAITS_PER_CHECK = 4
+
+
+class Outcome(str, Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A check of the device or, with a kernel's name, of that kernel."""
+
+    check: Check
+    kernel: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.check.name if self.kernel is None else f"{self.check.name}[{self.kernel}]"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    outcome: Outcome
+    reason: str
+    seconds: float
+
+
+def cases(kernel: str | None = None) -> list[Case]:
+    """The checks of a device, then those of the named kernel or of every installed one."""
+    of_device, of_kernel = (
+        [found for module in modules for found in vars(module).values() if isinstance(found, Check)]
+        for modules in ((memory, streams, events, errors, ipc), (copies,))
+    )
+    kernels = kernel_names() if kernel is None else [kernel]
+    return [*map(Case, of_device), *(Case(check, name) for name in kernels for check in of_kernel)]
+
+
+class Suite:
+    """Runs cases on one device. `timeout_s` bounds each wait. Close it to end the process used for IPC."""
+
+    def __init__(self, device: Device, timeout_s: float = 60.0) -> None:
+        self.device = device
+        self.timeout_s = timeout_s
+        self._peer = Peer(device)
+
+    def run(self, case: Case) -> Result:
+        """A case that needs something absent is skipped. Any fault, a hang included, is a failed result."""
+        started, deadline_s = time.perf_counter(), _WAITS_PER_CHECK * self.timeout_s
+        ended, _ = concurrent.futures.wait([in_thread(lambda: self._run(case))], deadline_s)
+        outcome, reason = ended.pop().result() if ended else (Outcome.FAILED, f"it hung for {deadline_s:g} s")
+        if outcome is Outcome.FAILED:
+            self._peer.abandon()
+        return Result(case.name, outcome, reason, time.perf_counter() - started)
+
+    def close(self) -> None:
+        self._peer.close()
+
+    def __enter__(self) -> "Suite":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, case: Case) -> tuple[Outcome, str]:
+        rig = Rig(self.device, self.timeout_s, case.check.name)
+        rig.peer = self._peer
+        faults: list[tuple[Outcome, str]] = []
+        for step in (lambda: _perform(rig, case), rig.close):
+            try:
+                step()
+            except Exception as error:  # noqa: BLE001 - whatever a backend raises is this case's result
+                faults.append(
+                    (Outcome.SKIPPED if isinstance(error, Skip) else Outcome.FAILED, describe(error))
+                )
+        return faults[0] if faults else (Outcome.PASSED, "")
+
+
+def _perform(rig: Rig, case: Case) -> None:
+    for feature in case.check.needs:
+        _need(feature.value, rig.device.capability(feature))
+    if case.kernel is not None:
+        kernel, capability = load_kernel(rig.device, case.kernel)
+        _need(f"the {case.kernel} kernel", capability)
+        assert kernel is not None
+        rig.kernel = kernel
+    case.check.body(rig)
+
+
+def _need(what: str, capability: Capability) -> None:
+    if not capability.works:
+        kind = Skip if capability.state is State.ABSENT else CheckError
+        raise kind(f"{what} is {capability.state.value}: {capability.reason}")
