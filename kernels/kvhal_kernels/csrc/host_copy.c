@@ -1,3 +1,7 @@
+/* One core cannot fill the memory bus from one stream of addresses, least of all one that jumps at every
+ * block. So runs are cut into pieces, and several pieces are copied side by side, a cache line from each
+ * in turn, with stores that bypass the cache and so need not read their target first.
+ */
 #define _GNU_SOURCE
 #include "host_copy.h"
 
@@ -7,48 +11,69 @@
 #include <stddef.h>
 #include <string.h>
 
+/* Sizes are bytes. Tuned on an Ice Lake Xeon. */
 enum {
     LINE = 64,
-    PIECE = 4096,
-    WAYS = 4,
-    SHORTEST_STREAMED_RUN = 4 * LINE,
-    CLAIM_BYTES = 1 << 20,
+    WAYS = 8,                         /* Pieces copied side by side. */
+    LONGEST_PIECE = 32 << 10,         /* So that one long run still fills every way. */
+    PREFETCH_AHEAD = 8 * LINE,        /* Within a way. */
+    SHORTEST_STREAMED_RUN = 4 * LINE, /* A shorter one may hold few whole lines or none. */
+    CLAIM = 1 << 20,                  /* What a thread takes at a time. */
     MOST_THREADS = 64,
 };
 
+/* `to` is aligned to a line and `bytes` is whole lines. An unused piece has none. */
 struct piece {
     uint8_t *to;
     const uint8_t *from;
-    size_t bytes;
+    int64_t bytes;
 };
 
+/* Copies the first WAYS pieces, and starts to fetch the WAYS after them. */
 typedef void stream_fn(const struct piece *pieces);
 
-static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define DEFINE_STREAM(name, isa, vector, load, store)                                                      \
-    __attribute__((target(isa))) static void name(const struct piece *pieces) {                            \
-        for (size_t at = 0; at < PIECE; at += LINE)                                                        \
-            for (int way = 0; way < WAYS; way++) {                                                         \
-                const struct piece *now = &pieces[way], *next = &pieces[WAYS + way];                       \
-                if (at < next->bytes) __builtin_prefetch(next->from + at, 0, 2);                           \
-                if (at < now->bytes)                                                                       \
-                    for (size_t part = at; part < at + LINE; part += sizeof(vector))                       \
-                        store((vector *)(now->to + part), load((const vector *)(now->from + part)));       \
-            }                                                                                              \
+/* Inlined into each path below, so that copy_line is too. */
+static inline __attribute__((always_inline)) void stream(const struct piece *restrict pieces,
+                                                         void copy_line(uint8_t *, const uint8_t *)) {
+    int64_t longest = 0;
+    for (int way = 0; way < WAYS; way++)
+        if (pieces[way].bytes > longest) longest = pieces[way].bytes;
+    for (int64_t at = 0; at < longest; at += LINE)
+        for (int way = 0; way < WAYS; way++) {
+            const struct piece *now = &pieces[way], *next = &pieces[WAYS + way];
+            if (at >= now->bytes) continue;
+            int64_t ahead = at + smaller(PREFETCH_AHEAD, now->bytes);
+            if (ahead < now->bytes)
+                __builtin_prefetch(now->from + ahead);
+            else if (ahead - now->bytes < next->bytes)
+                __builtin_prefetch(next->from + (ahead - now->bytes));
+            copy_line(now->to + at, now->from + at);
+        }
+}
+
+#define DEFINE_PATH(isa, vector, load, store)                                                              \
+    __attribute__((target(#isa))) static inline void line_##isa(uint8_t *to, const uint8_t *from) {        \
+        for (size_t at = 0; at < LINE; at += sizeof(vector))                                               \
+            store((void *)(to + at), load((const void *)(from + at)));                                     \
+    }                                                                                                      \
+    __attribute__((target(#isa))) static void stream_##isa(const struct piece *pieces) {                   \
+        stream(pieces, line_##isa);                                                                        \
     }
 
-DEFINE_STREAM(stream_sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128)
-DEFINE_STREAM(stream_avx2, "avx2", __m256i, _mm256_loadu_si256, _mm256_stream_si256)
-DEFINE_STREAM(stream_avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512)
+DEFINE_PATH(sse2, __m128i, _mm_loadu_si128, _mm_stream_si128)
+DEFINE_PATH(avx2, __m256i, _mm256_loadu_si256, _mm256_stream_si256)
+DEFINE_PATH(avx512f, __m512i, _mm512_loadu_si512, _mm512_stream_si512)
 
 static int path_count(void) {
     return !__builtin_cpu_supports("avx2") ? 2 : !__builtin_cpu_supports("avx512f") ? 3 : 4;
 }
 
+/* Stores that bypass the cache are not ordered before later ones, such as the one that says "done". */
 static void fence(void) { _mm_sfence(); }
 #else
 static int path_count(void) { return 1; }
@@ -63,10 +88,11 @@ static const struct {
 #if defined(__x86_64__)
     {"sse2", stream_sse2},
     {"avx2", stream_avx2},
-    {"avx512", stream_avx512},
+    {"avx512f", stream_avx512f},
 #endif
 };
 
+/* One thread's pieces that are not yet copied. */
 struct queue {
     stream_fn *stream;
     int count;
@@ -80,39 +106,43 @@ static void advance(struct queue *queue) {
     queue->count -= WAYS;
 }
 
-static void copy_run(struct queue *queue, uint8_t *to, const uint8_t *from, size_t bytes) {
+/* The target's whole lines are queued; its ragged ends are copied at once. */
+static void copy_run(struct queue *queue, uint8_t *to, const uint8_t *from, int64_t bytes) {
     if (!queue->stream || bytes < SHORTEST_STREAMED_RUN) {
         memcpy(to, from, bytes);
         return;
     }
-    size_t at = -(uintptr_t)to % LINE, end = bytes - (bytes - at) % LINE;
+    int64_t at = -(uintptr_t)to % LINE, end = bytes - (bytes - at) % LINE;
     if (at) memcpy(to, from, at);
     if (end < bytes) memcpy(to + end, from + end, bytes - end);
-    for (; at < end; at += PIECE) {
-        queue->pieces[queue->count++] = (struct piece){to + at, from + at, smaller(PIECE, end - at)};
+    for (; at < end; at += LONGEST_PIECE) {
+        queue->pieces[queue->count++] = (struct piece){to + at, from + at, smaller(LONGEST_PIECE, end - at)};
         if (queue->count == 2 * WAYS) advance(queue);
     }
 }
 
-struct job {
-    const struct kvhal_plan *plan;
-    stream_fn *stream;
-    int64_t items, items_per_claim;
-    atomic_int_fast64_t claimed;
-};
-
+/* An item is one block of one Pages. Items go by Pages first: neighbours then have runs of one length,
+ * which keeps the ways in step, and lie under the same page tables. */
 static void copy_item(const struct kvhal_plan *plan, int64_t item, struct queue *queue) {
-    int64_t place = item % plan->blocks_per_slot, row = item / plan->blocks_per_slot;
-    int64_t slot = row / plan->page_count, id = plan->block_ids[slot * plan->blocks_per_slot + place];
+    int64_t per_slot = plan->blocks_per_slot, blocks = plan->slot_count * per_slot;
+    int64_t block = item % blocks, id = plan->block_ids[block];
     if (id < 0) return;
-    const struct kvhal_pages *pages = &plan->pages[row % plan->page_count];
-    uint8_t *packed = plan->host + plan->slot_offsets[slot] + plan->blocks_per_slot * pages->start +
-                      place * pages->repeat * pages->run_bytes;
+    const struct kvhal_pages *pages = &plan->pages[item / blocks];
+    uint8_t *packed = plan->host + plan->slot_offsets[block / per_slot] + per_slot * pages->start +
+                      block % per_slot * pages->repeat * pages->run_bytes;
     for (int64_t run = 0; run < pages->repeat; run++, packed += pages->run_bytes) {
         uint8_t *paged = pages->base + id * pages->block_stride + run * pages->inner_stride;
         copy_run(queue, plan->to_host ? packed : paged, plan->to_host ? paged : packed, pages->run_bytes);
     }
 }
+
+/* Threads claim items as they go, so one that is slow, or never started, leaves its share to the others. */
+struct job {
+    const struct kvhal_plan *plan;
+    stream_fn *stream;
+    int64_t items, items_per_claim;
+    _Atomic int64_t claimed;
+};
 
 static void *work(void *shared) {
     struct job *job = shared;
@@ -126,9 +156,10 @@ static void *work(void *shared) {
     return NULL;
 }
 
+/* Of the calling thread, whose affinity the helpers inherit. */
 static int allowed_cpus(void) {
-    cpu_set_t set[8];
-    return sched_getaffinity(0, sizeof set, set) ? 1 : CPU_COUNT_S(sizeof set, set);
+    cpu_set_t sets[8]; /* One holds 1024. */
+    return sched_getaffinity(0, sizeof sets, sets) ? 1 : CPU_COUNT_S(sizeof sets, sets);
 }
 
 int kvhal_abi_version(void) { return KVHAL_ABI_VERSION; }
@@ -141,8 +172,8 @@ int kvhal_copy(const struct kvhal_plan *plan, int path, int threads) {
     struct job job = {
         .plan = plan,
         .stream = paths[path].stream,
-        .items = plan->slot_count * plan->page_count * plan->blocks_per_slot,
-        .items_per_claim = 1 + CLAIM_BYTES * plan->page_count / block_bytes,
+        .items = plan->page_count * plan->slot_count * plan->blocks_per_slot,
+        .items_per_claim = 1 + CLAIM * plan->page_count / block_bytes,
     };
     pthread_t helpers[MOST_THREADS - 1];
     int wanted = threads > 1 ? smaller(smaller(threads, allowed_cpus()), MOST_THREADS) - 1 : 0, started = 0;
