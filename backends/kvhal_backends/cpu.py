@@ -1,11 +1,14 @@
 """The host as a device: a stream is a worker thread, and shared memory is a memory file."""
 
+import atexit
+import functools
 import os
 import platform
 import queue
 import threading
 import time
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,9 +27,13 @@ from kvhal.hal import (
     OutOfMemoryError,
     State,
     Stream,
+    Token,
 )
-from kvhal.hal.ipc import Token
 from kvhal_backends.host_ipc import SharedBytes, SharedSignal
+
+_Steps = queue.SimpleQueue[Callable[[], None] | None]
+
+_EXIT_WAIT_S = 10.0
 
 
 class Mark:
@@ -45,8 +52,15 @@ class Mark:
         if not self.reached.wait(None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)):
             return False
         if self.error is not None:
-            raise DeviceError(f"work on a stream failed: {self.error}") from self.error
+            raise failure(self.error)
         return True
+
+
+def failure(error: BaseException) -> DeviceError:
+    """What an event raises for failed work."""
+    reported = DeviceError(f"work on a stream failed: {str(error) or type(error).__name__}")
+    reported.__cause__ = error
+    return reported
 
 
 class CpuEvent(Event):
@@ -87,7 +101,7 @@ class Lane:
                 # Inference mode is per thread, and tensors made under it can be written only under it.
                 with torch.inference_mode():
                     work()
-            except Exception as error:  # noqa: BLE001 - it surfaces on the next event
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - it surfaces on the next event
                 self.error = self.error or error
 
     def take_error(self) -> BaseException | None:
@@ -95,15 +109,15 @@ class Lane:
         return error
 
 
-class InlineStream(Stream):
-    """The calling thread's own stream: like torch on the CPU, it has ended when a call returns."""
+class _StepStream(Stream):
+    """Turns work, records and waits into steps that a subclass runs in order."""
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._lane = Lane()
 
-    def _enqueue(self, step: Callable[[], None]) -> None:
-        step()
+    @abstractmethod
+    def _enqueue(self, step: Callable[[], None]) -> None: ...
 
     def _submit(self, work: Callable[[], object]) -> None:
         lane = self._lane
@@ -129,12 +143,29 @@ class InlineStream(Stream):
         self._enqueue(lambda: lane.work(lambda: wait(None), always=True))
 
 
-class ThreadStream(InlineStream):
+class InlineStream(_StepStream):
+    """The calling thread's own stream: like torch on the CPU, it has ended when a call returns."""
+
+    def close(self) -> None:
+        """It belongs to the thread."""
+
+    def _enqueue(self, step: Callable[[], None]) -> None:
+        step()
+
+
+class ThreadStream(_StepStream):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._steps: _Steps = queue.SimpleQueue()
         self._stop = weakref.finalize(self, self._steps.put, None)
-        threading.Thread(target=_run, args=(self._steps,), name="kvhal-stream", daemon=True).start()
+        thread = threading.Thread(target=_run, args=(self._steps,), name="kvhal-stream", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise DeviceError(
+                f"{device} cannot start a stream ({error}); close some, or raise ulimit -u"
+            ) from error
+        _threads()[thread] = self._steps
 
     def close(self) -> None:
         super().close()
@@ -144,10 +175,25 @@ class ThreadStream(InlineStream):
         self._steps.put(step)
 
 
-def _run(steps: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+def _run(steps: _Steps) -> None:
     while (step := steps.get()) is not None:
         step()
         del step  # An idle stream keeps nothing alive.
+
+
+@functools.cache
+def _threads() -> "weakref.WeakKeyDictionary[threading.Thread, _Steps]":
+    """The stream threads. They are joined at exit, as one still inside torch then aborts the process."""
+    threads: weakref.WeakKeyDictionary[threading.Thread, _Steps] = weakref.WeakKeyDictionary()
+
+    @atexit.register
+    def finish() -> None:
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        for thread, steps in list(threads.items()):
+            steps.put(None)
+            thread.join(max(0, deadline - time.monotonic()))
+
+    return threads
 
 
 class CpuDevice(Device):
@@ -155,6 +201,10 @@ class CpuDevice(Device):
     torch_type = "cpu"
     evidence = Evidence.HARDWARE
     priority = -100
+
+    def __init__(self, index: int, info: DeviceInfo) -> None:
+        super().__init__(index, info)
+        self._of_thread = threading.local()
 
     @classmethod
     def count(cls) -> int:
@@ -178,7 +228,10 @@ class CpuDevice(Device):
         return ThreadStream(self)
 
     def current_stream(self) -> Stream:
-        return InlineStream(self)
+        if not hasattr(self._of_thread, "stream"):
+            self._of_thread.stream = InlineStream(self)
+        stream: Stream = self._of_thread.stream
+        return stream
 
     def _allocate(self, size_bytes: int, shareable: bool) -> torch.Tensor:
         try:
@@ -186,7 +239,7 @@ class CpuDevice(Device):
                 raise OSError(f"the host has {self.info.total_memory_bytes}")
             if shareable:
                 return SharedBytes.create(size_bytes).tensor()
-            return torch.empty(size_bytes, dtype=torch.uint8)
+            return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         except (OSError, RuntimeError) as error:
             raise OutOfMemoryError(f"cannot allocate {size_bytes} bytes on {self}: {error}") from error
 

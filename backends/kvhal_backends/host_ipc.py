@@ -17,8 +17,7 @@ from typing import ClassVar
 
 import torch
 
-from kvhal.hal import DeviceError
-from kvhal.hal.ipc import Token
+from kvhal.hal import DeviceError, Token
 
 _LONGEST_POLL_S = 0.001
 
@@ -141,7 +140,7 @@ class SharedSignal:
         def end(error: BaseException | None) -> None:
             with self._lock:
                 if error is not None:
-                    counters.message = str(error).encode(errors="replace")[:1023]
+                    counters.message = (str(error) or type(error).__name__).encode(errors="replace")[:1023]
                     counters.failed = max(counters.failed, number)
                 self._running.remove(number)
                 counters.ended = min(self._running, default=counters.begun + 1) - 1

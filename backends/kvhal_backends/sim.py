@@ -29,7 +29,7 @@ from kvhal.hal import (
     State,
     Stream,
 )
-from kvhal_backends.cpu import Lane
+from kvhal_backends.cpu import Lane, failure
 
 _DEVICES = 16
 _MEMORY_BYTES = 16 << 30
@@ -76,7 +76,7 @@ class SimEvent(Event):
         if not self.device.run_until(mark, timeout_s):
             return False
         if mark.error is not None:
-            raise DeviceError(f"work on a stream failed: {mark.error}") from mark.error
+            raise failure(mark.error)
         return True
 
     def _seconds_since(self, start: Event) -> float:

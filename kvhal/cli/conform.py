@@ -1,15 +1,14 @@
 """`kvhal conform`: run the conformance suite on one device."""
 
 import argparse
-import os
 import textwrap
 from collections import Counter
 
 import msgspec
 
+from kvhal.config import load_settings
 from kvhal.conformance import Outcome, Result, Suite, cases
-from kvhal.hal import State, UnavailableError, open_device
-from kvhal.hal.copier import kernel_names, load_kernel
+from kvhal.hal import State, UnavailableError, kernel_names, load_kernel, open_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    platform = arguments.platform or os.environ.get("KVHAL_PLATFORM", "").strip() or None
-    device = open_device(platform, arguments.index)
+    device = open_device(arguments.platform or load_settings().platform, arguments.index)
     if arguments.kernel is not None:
         # Skipping every check of a kernel that was asked for by name would look like success.
         if arguments.kernel not in (names := kernel_names()):

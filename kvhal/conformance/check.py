@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvhal.hal import Feature
+from kvhal.hal import Feature, HalError
 
 if TYPE_CHECKING:
     from kvhal.conformance.rig import Rig
@@ -58,4 +58,7 @@ def raises(kind: type[Exception], what: str, *, naming: str = "") -> Iterator[No
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, CheckError | Skip) else f"{type(error).__name__}: {error}"
+    """The project's own messages stand alone; any other needs its type."""
+    return (
+        str(error) if isinstance(error, CheckError | Skip | HalError) else f"{type(error).__name__}: {error}"
+    )

@@ -29,7 +29,7 @@ def a_failure_surfaces_on_the_next_event_only(rig: Rig) -> None:
 
 @check()
 def nothing_still_runs_when_a_failure_surfaces(rig: Rig) -> None:
-    memory, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    memory, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     rig.occupy(stream := rig.stream())
     stream.copy(landed.tensor, memory)
     stream.submit(_fail)
@@ -49,7 +49,7 @@ def a_failure_reaches_a_waiting_stream(rig: Rig) -> None:
 
 @check()
 def a_stream_and_its_event_recover(rig: Rig) -> None:
-    memory, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    memory, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     (stream := rig.stream()).submit(_fail)
     event = stream.record()
     with raises(DeviceError, "a wait for failed work"):

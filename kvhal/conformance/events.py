@@ -47,7 +47,7 @@ def a_new_record_replaces_the_last(rig: Rig) -> None:
 
 @check()
 def a_stream_wait_keeps_the_record_it_saw(rig: Rig) -> None:
-    memory, seen, reader = rig.memory(bytes(_BYTES)), rig.host(bytes(_BYTES)), rig.stream()
+    memory, seen, reader = rig.memory(bytes(_BYTES)), rig.blank_host(_BYTES), rig.stream()
     writer, idle, source = rig.stream(), rig.stream(), rig.host(data := rig.random.randbytes(_BYTES))
     rig.occupy(writer, 0.1)
     writer.copy(memory, source.tensor)
@@ -63,7 +63,7 @@ def a_stream_wait_keeps_the_record_it_saw(rig: Rig) -> None:
 def a_wait_times_out_and_cancels_nothing(rig: Rig) -> None:
     memory = rig.memory(data := rig.random.randbytes(_BYTES))
     for timeout_s in (0, 0.002):
-        landed = rig.host(bytes(_BYTES))
+        landed = rig.blank_host(_BYTES)
         for stream in rig.busy_streams(f"a wait of {timeout_s} s for longer work never timed out"):
             stream.copy(landed.tensor, memory)
             event, started = stream.record(), time.monotonic()
@@ -97,7 +97,7 @@ def timed_events_measure_seconds(rig: Rig) -> None:
 
 
 def _slow_copy(rig: Rig, stream: Stream, event: Event | None = None) -> tuple[Event, HostMemory, bytes]:
-    memory, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    memory, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     rig.occupy(stream)
     stream.copy(landed.tensor, memory)
     return stream.record(event), landed, data

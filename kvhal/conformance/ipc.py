@@ -54,7 +54,7 @@ def _export_event(rig: Rig, link: Link) -> None:
     event, stream = rig.device.create_event(shareable=True), rig.stream()
     link.send(rig.device.export_event(event))
     link.pause()
-    source, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    source, landed = rig.memory(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     for _ in range(_ROUNDS):
         landed.view[:] = bytes(_BYTES)
         rig.occupy(stream, _BUSY_S)
@@ -95,7 +95,7 @@ def _produce(rig: Rig, link: Link) -> None:
 def _consume(rig: Rig, link: Link) -> None:
     memory = rig.device.open_memory(link.receive(MemoryHandle))
     event = rig.device.open_event(link.receive(EventHandle))
-    stream, seen = rig.stream(), rig.host(bytes(_BYTES))
+    stream, seen = rig.stream(), rig.blank_host(_BYTES)
     link.send()
     for _ in range(_ROUNDS):
         link.pause()

@@ -88,7 +88,7 @@ def copies_cross_pinned_segments(rig: Rig) -> None:
     step = 4 * mmap.PAGESIZE
     size = 3 * step + 5
     source = rig.host(data := rig.random.randbytes(size), segment_bytes=step)
-    target, memory, stream = rig.host(bytes(size), segment_bytes=step), rig.memory(bytes(size)), rig.stream()
+    target, memory, stream = rig.blank_host(size, segment_bytes=step), rig.memory(bytes(size)), rig.stream()
     require(source.pinned and target.pinned, "the driver refused to pin host memory; the log has its reason")
     stream.copy(memory[1:], source.tensor[1:])
     stream.copy(target.tensor[:-1], memory[:-1])

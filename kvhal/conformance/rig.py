@@ -45,8 +45,12 @@ class Rig:
         self._streams.append(stream := self.device.create_stream(high_priority=high_priority))
         return stream
 
+    def blank_host(self, size_bytes: int, *, segment_bytes: int | None = None) -> HostMemory:
+        self._held.append(host := self.device.allocate_host(size_bytes, segment_bytes=segment_bytes))
+        return host
+
     def host(self, data: bytes | bytearray, *, segment_bytes: int | None = None) -> HostMemory:
-        self._held.append(host := self.device.allocate_host(len(data), segment_bytes=segment_bytes))
+        host = self.blank_host(len(data), segment_bytes=segment_bytes)
         host.view[:] = data
         return host
 
@@ -111,7 +115,7 @@ class Rig:
         self._streams, self._held, self._ballast = [], [], None
 
     def _weigh_ballast(self) -> tuple[torch.Tensor, torch.Tensor, float]:
-        self._held.append(host := self.device.allocate_host(_BALLAST_BYTES))
+        host = self.blank_host(_BALLAST_BYTES)
         target, stream, times_s = self.device.allocate(_BALLAST_BYTES), self.stream(), []
         for _ in range(2):
             started = time.perf_counter()

@@ -12,7 +12,7 @@ _BYTES = 65_537
 
 @check(probed=True)
 def work_runs_apart_from_the_caller(rig: Rig) -> None:
-    memory, host = rig.memory(bytes(_BYTES)), rig.host(bytes(_BYTES))
+    memory, host = rig.memory(bytes(_BYTES)), rig.blank_host(_BYTES)
     for stream in rig.busy_streams("queued work had always ended by the time the caller got control back"):
         stream.copy(memory, host.tensor)
         stream.copy(host.tensor, memory)
@@ -48,8 +48,19 @@ def the_current_stream_waits_for_another(rig: Rig) -> None:
 
 
 @check()
+def the_current_stream_is_one_stream(rig: Rig) -> None:
+    source, target = rig.host(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
+    memory, current = rig.memory(bytes(_BYTES)), rig.device.current_stream
+    rig.occupy(current())
+    current().copy(memory, source.tensor)
+    current().copy(target.tensor, memory)
+    current().synchronize(rig.timeout_s)
+    require_same("copies queued through separate calls of current_stream", bytes(target.view), data)
+
+
+@check()
 def submitted_torch_operations_are_ordered(rig: Rig) -> None:
-    first, second = rig.host(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    first, second = rig.host(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     source, memory, stream = rig.memory(bytes(_BYTES)), rig.memory(bytes(_BYTES)), rig.stream()
     rig.occupy(stream)
     stream.copy(source, first.tensor)
@@ -61,7 +72,7 @@ def submitted_torch_operations_are_ordered(rig: Rig) -> None:
 
 @check()
 def queued_work_is_kept_alive(rig: Rig) -> None:
-    memory, host = rig.memory(bytes(_BYTES)), rig.host(bytes(_BYTES))
+    memory, host = rig.memory(bytes(_BYTES)), rig.blank_host(_BYTES)
     for stream in rig.busy_streams("a stream let go of work that had not ended, or never had any pending"):
         source = host.tensor[:]
         alive = weakref.ref(source)
@@ -74,7 +85,7 @@ def queued_work_is_kept_alive(rig: Rig) -> None:
 
 @check()
 def closing_a_stream_cancels_nothing(rig: Rig) -> None:
-    memory, host = rig.memory(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    memory, host = rig.memory(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     with rig.device.create_stream() as stream:
         rig.occupy(stream)
         stream.copy(host.tensor, memory)
@@ -93,7 +104,7 @@ def threads_use_their_own_streams_at_once(rig: Rig) -> None:
 def _pass_through_one_buffer(rig: Rig, stream: Stream) -> None:
     """Each piece arrives only if it is read after its own write and before the next one's."""
     piece, pieces = 1021, 8
-    source, target = rig.host(data := rig.random.randbytes(piece * pieces)), rig.host(bytes(piece * pieces))
+    source, target = rig.host(data := rig.random.randbytes(piece * pieces)), rig.blank_host(piece * pieces)
     memory = rig.memory(bytes(piece))
     rig.occupy(stream)
     for start in range(0, len(data), piece):
@@ -104,7 +115,7 @@ def _pass_through_one_buffer(rig: Rig, stream: Stream) -> None:
 
 
 def _hand_over(rig: Rig, writer: Stream, *waiters: Stream) -> None:
-    source, target = rig.host(data := rig.random.randbytes(_BYTES)), rig.host(bytes(_BYTES))
+    source, target = rig.host(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
     memory, last = rig.memory(bytes(_BYTES)), writer
     rig.occupy(writer)
     writer.copy(memory, source.tensor)

@@ -4,13 +4,13 @@ import concurrent.futures
 import time
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 from kvhal.conformance import copies, errors, events, ipc, memory, streams
 from kvhal.conformance.check import Check, CheckError, Skip, describe
 from kvhal.conformance.peer import Peer
 from kvhal.conformance.rig import Rig, in_thread
-from kvhal.hal import Capability, Device, State
-from kvhal.hal.copier import kernel_names, load_kernel
+from kvhal.hal import Capability, Device, State, kernel_names, load_kernel
 
 _WAITS_PER_CHECK = 4
 
@@ -81,7 +81,7 @@ class Suite:
         rig = Rig(self.device, self.timeout_s, case.check.name)
         rig.peer = self._peer
         faults: list[tuple[Outcome, str]] = []
-        for step in (lambda: _perform(rig, case), rig.close):
+        for step in (partial(_perform, rig, case), rig.close):
             try:
                 step()
             except Exception as error:  # noqa: BLE001 - whatever a backend raises is this case's result

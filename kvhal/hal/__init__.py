@@ -9,11 +9,11 @@ Design choices:
 """
 
 from kvhal.hal.capability import Capability, Evidence, Feature, State
-from kvhal.hal.copier import Copier
+from kvhal.hal.copier import Copier, kernel_names, load_kernel
 from kvhal.hal.device import Device, DeviceInfo
 from kvhal.hal.errors import DeviceError, HalError, OutOfMemoryError, UnavailableError, WaitTimeoutError
 from kvhal.hal.host import HostMemory
-from kvhal.hal.ipc import EventHandle, MemoryHandle
+from kvhal.hal.ipc import EventHandle, MemoryHandle, Token
 from kvhal.hal.kernel import Kernel
 from kvhal.hal.pages import Pages, PageTable
 from kvhal.hal.plan import SKIP, CopyPlan, Direction
@@ -42,9 +42,12 @@ __all__ = [
     "Pages",
     "State",
     "Stream",
+    "Token",
     "UnavailableError",
     "WaitTimeoutError",
     "device_of",
+    "kernel_names",
+    "load_kernel",
     "open_device",
     "platforms",
 ]

@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import weakref
 
 from kvhal.hal import registry
 from kvhal.hal.capability import Capability, State
 from kvhal.hal.device import Device
 from kvhal.hal.errors import HalError, UnavailableError
 from kvhal.hal.kernel import Kernel
+from kvhal.hal.pages import PageTable
 from kvhal.hal.plan import CopyPlan
 from kvhal.hal.selftest import compare_with_reference
 from kvhal.hal.stream import Event, Stream
@@ -30,6 +32,7 @@ class Copier:
     def __init__(self, device: Device, transfer: str = AUTO) -> None:
         self.device = device
         self._logged: set[str] = set()
+        self._owned: weakref.WeakSet[PageTable] = weakref.WeakSet()
         names = kernel_names()
         if transfer != AUTO and transfer not in names:
             raise UnavailableError(f"there is no kernel {transfer!r}; use one of {', '.join([AUTO, *names])}")
@@ -43,7 +46,7 @@ class Copier:
                     f"the {name} kernel is {capability.state.value} on {device}: {capability.reason}"
                     + ("" if name == REFERENCE else f"; set transfer to {AUTO} to use one that works")
                 )
-            elif _kernel_class(device, name) is not None:
+            elif capability.state is State.BROKEN or _kernel_class(device, name) is not None:
                 level = logging.WARNING if capability.state is State.BROKEN else logging.INFO
                 log.log(level, "The %s kernel is %s: %s", name, capability.state.value, capability.reason)
 
@@ -68,8 +71,12 @@ class Copier:
         """
         if stream.device is not self.device:
             raise ValueError(f"the stream is on {stream.device}; use one of {self.device}")
-        if not self.device.owns(plan.table.pages[0].memory):
-            raise ValueError(f"the plan's pages are not in the memory of {self.device}; use device_of")
+        if plan.table not in self._owned:
+            if not all(self.device.owns(pages.memory) for pages in plan.table.pages):
+                raise ValueError(f"the plan's pages are not in the memory of {self.device}; use device_of")
+            self._owned.add(plan.table)
+        if plan.host.closed:
+            raise ValueError("the plan's host memory was closed; keep it open until its copies end")
         kernel = self.kernel_for(plan)
         try:
             kernel.launch(plan, stream)

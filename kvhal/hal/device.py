@@ -76,7 +76,9 @@ class Device(ABC):
         """The process's one object for that device."""
         if (device := cls._opened.get((cls, index))) is None:
             if not 0 <= index < (count := cls.count()):
-                raise UnavailableError(f"there is no {cls.platform}:{index}; use an index below {count}")
+                raise UnavailableError(
+                    f"there is no {cls.platform}:{index}; use an index from 0 to {count - 1}"
+                )
             device = cls._opened.setdefault((cls, index), cls._create(index))
         return device
 

@@ -32,13 +32,15 @@ class HostMemory:
         self, mapping: mmap.mmap, segments: Sequence[Segment], unpin: Callable[[Sequence[Segment]], None]
     ) -> None:
         self.view = memoryview(mapping)
-        self.tensor = torch.frombuffer(mapping, dtype=torch.uint8)
+        # Through a view of its own, so that the mapping cannot be closed under the tensor.
+        self.tensor = torch.frombuffer(memoryview(mapping), dtype=torch.uint8)
         self.address = self.tensor.data_ptr()
         self.size_bytes = len(mapping)
         self.segments = tuple(segments)
         """Empty if the memory is pageable: copies are still right, but slower and perhaps synchronous."""
         # The finalizer holds the mapping, so that it is never unmapped while still registered.
-        self._unpin = weakref.finalize(self, lambda _mapping: unpin(segments), mapping)
+        self._unpin = weakref.finalize(self, lambda _mapping: unpin(segments), memoryview(mapping))
+        self._unpin.atexit = False  # At exit copies may still run, and the driver releases it anyway.
 
     @property
     def pinned(self) -> bool:

@@ -30,7 +30,10 @@ class Pages:
                 f"memory is {memory.dtype} of shape {tuple(memory.shape)}; give flat bytes, or use Pages.of"
             )
         counts, strides = (self.blocks, self.run_bytes, self.repeat), (self.block_stride, self.inner_stride)
-        if min(counts) < 1 or min(self.offset, *strides) < 0:
+        distances = (self.offset, *strides)
+        if not all(isinstance(figure, int) and figure < 1 << 63 for figure in (*counts, *distances)):
+            raise ValueError(f"{self}: give whole numbers of at most 64 bits")
+        if min(counts) < 1 or min(distances) < 0:
             raise ValueError(f"{self}: counts must be positive, and the offset and strides not negative")
         axes = [(self.block_stride, self.blocks), (self.inner_stride, self.repeat), (1, self.run_bytes)]
         if (span := _span(axes)) is None:
@@ -89,13 +92,17 @@ class Pages:
 class PageTable:
     """All the pages that one block id names: build it once and use it for every plan.
 
-    Pages that continue each other within a block are joined, so that kernels see long runs. A kernel may
-    cache what it derives from a table, weakly keyed by the table.
+    Pages that continue each other within a block are joined, so that kernels see long runs; a slot's
+    layout follows the joined pages. A kernel may cache what it derives from a table, weakly keyed by it.
     """
 
     def __init__(self, pages: Iterable[Pages]) -> None:
         joined: list[Pages] = []
         for part in pages:
+            if not isinstance(part, Pages):
+                raise ValueError(
+                    f"a page table cannot hold a {type(part).__name__}; chain the lists of Pages.of"
+                )
             if joined and _continues(joined[-1], part):
                 joined[-1] = replace(joined[-1], run_bytes=joined[-1].run_bytes + part.run_bytes)
             else:

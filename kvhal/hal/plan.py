@@ -77,7 +77,7 @@ class CopyPlan:
 
 
 def _int64(name: str, values: Sequence[int]) -> "array[int]":
-    try:
-        return array("q", values)
+    try:  # An array would take the raw contents of bytes for its own.
+        return array("q", list(values) if isinstance(values, bytes | bytearray) else values)
     except (TypeError, OverflowError) as error:
         raise ValueError(f"{name} must be whole numbers of at most 64 bits: {error}") from error

@@ -49,8 +49,10 @@ def _outcome(kernel: Kernel, layout: tuple[tuple[int, ...], ...], direction: Dir
         host.view[:] = random.Random(0).randbytes(host.size_bytes)
         device_image: torch.Tensor = host.tensor[_MEMORY_BYTES:]
         stream.wait(device.current_stream().record())
-        stream.copy(memory, device_image)
-        kernel.launch(plan, stream)
-        stream.copy(device_image, memory)
-        stream.synchronize(_TIMEOUT_S)
+        try:
+            stream.copy(memory, device_image)
+            kernel.launch(plan, stream)
+            stream.copy(device_image, memory)
+        finally:  # Even after a failed launch, nothing may be running when the memory is unpinned.
+            stream.synchronize(_TIMEOUT_S)
         return bytes(host.view)

@@ -93,7 +93,7 @@ class Stream(ABC):
             )
         if not target.nbytes:
             return
-        into, out_of = (tensor.detach().view(-1).view(torch.uint8) for tensor in (target, source))
+        into, out_of = _as_bytes(target), _as_bytes(source)
         cuts = {0, into.nbytes}
         for tensor in (into, out_of):
             if tensor.device.type == "cpu":
@@ -165,3 +165,9 @@ class Stream(ABC):
 
     @abstractmethod
     def _wait(self, event: Event) -> None: ...
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().view(-1)
+    # A lone element counts as contiguous whatever its stride, but cannot be seen as bytes with that stride.
+    return (flat if flat.stride(0) == 1 else flat.as_strided((1,), (1,))).view(torch.uint8)

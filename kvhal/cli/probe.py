@@ -1,0 +1,146 @@
+"""`kvhal probe`: what works on this machine. It loads torch late, so that it can report a broken torch."""
+
+import argparse
+import importlib
+import platform
+import textwrap
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points, version
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from kvhal.config import Settings, load_settings
+from kvhal.errors import SetupError
+
+if TYPE_CHECKING:
+    from kvhal.conformance.survey import Finding, Platform
+
+_COLUMNS = 80
+
+
+@dataclass
+class _Report:
+    versions: dict[str, str]
+    platforms: dict[str, "Platform"] = field(default_factory=dict)
+    asked: dict[str, str] = field(default_factory=dict)
+    """The `platform` and `transfer` settings, where they are set."""
+    selected: dict[str, str] | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = _Report({"kvhal": version("kvhal"), "python": platform.python_version()})
+    try:
+        settings = load_settings()
+    except SetupError as error:
+        settings = None
+        report.problems.append(str(error))
+    try:
+        report.versions["torch"] = str(importlib.import_module("torch").__version__)
+    except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
+        report.problems.append(_explain_torch(error))
+    else:
+        _survey(report, settings)
+    if arguments.json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        _show(report)
+    return 0 if not report.problems and all(found.sound for found in report.platforms.values()) else 1
+
+
+def _survey(report: _Report, settings: Settings | None) -> None:
+    from kvhal.conformance.survey import choose, survey
+    from kvhal.hal import State, platforms
+
+    report.platforms = {name: survey(name) for name in sorted(platforms())}
+    if settings is None:
+        return
+    report.asked = {
+        key: getattr(settings, key) for key in ("platform", "transfer") if key in settings.sources
+    }
+    asked = " and ".join(
+        f"{key} {value!r} from {settings.sources[key]}" for key, value in report.asked.items()
+    )
+    try:
+        name, kernel = choose(settings.platform, settings.transfer)
+    except Exception as error:  # noqa: BLE001 - a backend may raise anything
+        report.problems.append(f"cannot use {asked or 'the detected platform'}: {error}")
+        return
+    found = report.platforms[name]
+    for part in (found, found.kernels.get(kernel)):
+        if part is not None and part.state is State.BROKEN:
+            report.problems.append(f"cannot use {asked or 'the detected platform'}: {part.reason}")
+            return
+    report.selected = {"platform": name, "kernel": kernel}
+
+
+def _explain_torch(error: BaseException) -> str:
+    root = error
+    while root.__cause__ is not None:
+        root = root.__cause__
+    cause = f"torch does not import ({type(root).__name__}: {root})"
+    culprits = [point for point in entry_points(group="torch.backends") if point.name in str(error)]
+    if not culprits:
+        return f"{cause}; reinstall torch, or the library that the error names"
+    names = " and ".join(point.name for point in culprits)
+    return (
+        f"{cause}, because it loads the plug-in {names}. Install that vendor's runtime and put it on the "
+        "library path (its set-up script does that), or uninstall the plug-in, or set "
+        "TORCH_DEVICE_BACKEND_AUTOLOAD=0 to go on without it"
+    )
+
+
+def _show(report: _Report) -> None:
+    _line("", ", ".join(f"{name} {number}" for name, number in report.versions.items()))
+    for name, found in report.platforms.items():
+        print()
+        _show_platform(name, found)
+    print()
+    if report.selected is not None:
+        how = ", ".join(f"{key} = {value}" for key, value in report.asked.items()) or "detected"
+        _line(
+            "Selected: ",
+            f"platform {report.selected['platform']}, kernel {report.selected['kernel']} ({how})",
+        )
+    for problem in report.problems:
+        _line("Problem: ", problem)
+
+
+def _show_platform(name: str, found: "Platform") -> None:
+    _line(f"{name:8} {found.state.value:7} ", found.reason or (found.device.name if found.device else ""))
+    if found.device is None or found.evidence is None:
+        return
+    info = found.device
+    facts = {
+        "devices": f"{found.devices}; the first was tried and has {info.total_memory_bytes / 2**30:.1f} GiB",
+        "versions": ", ".join(f"{part} {number}" for part, number in info.versions.items()),
+        "evidence": found.evidence.value + ("" if info.physical else "; no hardware seen, so no speeds"),
+    }
+    for label, fact in facts.items():
+        if fact:
+            _line(f"  {label:19} ", fact)
+    kernels = {f"kernel {kernel}": finding for kernel, finding in found.kernels.items()}
+    for label, finding in {**found.capabilities, **kernels}.items():
+        notes = [_speeds(finding), finding.reason]
+        if finding.evidence not in (None, found.evidence):
+            notes.append(f"evidence: {finding.evidence.value}")
+        _line(f"  {label.replace('_', ' '):19} {finding.state.value:7} ", "; ".join(filter(None, notes)))
+    _line(f"  {'auto picks':19} ", found.auto_kernel or "nothing")
+
+
+def _speeds(finding: "Finding") -> str:
+    if finding.to_host_gb_per_s is None:
+        return ""
+    return f"{finding.to_host_gb_per_s:.1f} GB/s to host, {finding.to_device_gb_per_s:.1f} to device"
+
+
+def _line(head: str, text: str) -> None:
+    """Text comes from drivers and settings too, so control characters never reach the terminal."""
+    head, text = ("".join(char if char.isprintable() else " " for char in part) for part in (head, text))
+    indent = " " * min(len(head), _COLUMNS // 2)
+    print(textwrap.fill(text, _COLUMNS, initial_indent=head, subsequent_indent=indent) or head.rstrip())

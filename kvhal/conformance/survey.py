@@ -1,0 +1,173 @@
+"""What `kvhal probe` reports: the state of each platform, found by running a few of the checks."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvhal.conformance.check import describe
+from kvhal.conformance.rig import Rig
+from kvhal.conformance.suite import Case, Outcome, Suite, cases
+from kvhal.hal import (
+    Copier,
+    CopyPlan,
+    Device,
+    DeviceInfo,
+    Direction,
+    Evidence,
+    Feature,
+    HalError,
+    Pages,
+    PageTable,
+    State,
+    UnavailableError,
+    kernel_names,
+    load_kernel,
+    open_device,
+)
+from kvhal.hal.copier import AUTO
+
+_TIMEOUT_S = 30.0
+# The plan that is timed, and that `auto` is asked about: 64 MiB in runs of 32 KiB, in scattered blocks.
+_PAGES, _BLOCKS, _RUN_BYTES = 32, 64, 32 << 10
+_REPEATS = 3
+_MOST_TIMING_S = 0.5
+
+
+@dataclass
+class Finding:
+    state: State
+    reason: str = ""
+    evidence: Evidence | None = None
+    to_host_gb_per_s: float | None = None
+    to_device_gb_per_s: float | None = None
+
+
+@dataclass
+class Platform:
+    state: State
+    reason: str = ""
+    devices: int = 0
+    evidence: Evidence | None = None
+    device: DeviceInfo | None = None
+    """The first, which is the one that was tried."""
+    capabilities: dict[str, Finding] = field(default_factory=dict)
+    kernels: dict[str, Finding] = field(default_factory=dict)
+    auto_kernel: str | None = None
+
+    @property
+    def sound(self) -> bool:
+        findings = (*self.capabilities.values(), *self.kernels.values())
+        return State.BROKEN not in (self.state, *(finding.state for finding in findings))
+
+
+def survey(platform: str) -> Platform:
+    """Never raises: whatever goes wrong is the finding."""
+    try:
+        device = open_device(platform)
+        found = Platform(State.WORKS, "", device.count(), device.evidence, device.info)
+    except UnavailableError as reason:
+        return Platform(State.ABSENT, str(reason))
+    except Exception as error:  # noqa: BLE001 - one backend's fault must not hide the others
+        return Platform(State.BROKEN, describe(error))
+    try:
+        _try_parts(device, found)
+        if found.state is State.WORKS:
+            with closing(Rig(device, _TIMEOUT_S, platform)) as rig:
+                _time_copies(rig, found)
+    except Exception as error:  # noqa: BLE001 - as above
+        found.state, found.reason = State.BROKEN, describe(error)
+    return found
+
+
+def choose(platform: str | None, transfer: str) -> tuple[str, str]:
+    """The platform and the kernel that these settings give for a typical plan. Raises a `HalError`."""
+    device = open_device(platform)
+    with closing(Rig(device, _TIMEOUT_S, transfer)) as rig:
+        return device.platform, _kernel_for(device, transfer, _typical_plans(rig))
+
+
+def _try_parts(device: Device, found: Platform) -> None:
+    chosen = [case for case in cases() if case.check.probed]
+    with Suite(device, _TIMEOUT_S) as suite:
+        basics = _try(suite, (case for case in chosen if case.kernel is None and not case.check.needs))
+        found.capabilities["streams_and_copies"] = basics
+        if basics.state is not State.WORKS:  # Every other check would only fail in the same way.
+            found.state, found.reason = State.BROKEN, "its streams and copies do not work"
+            return
+        for feature in Feature:
+            offered = device.capability(feature)
+            finding = Finding(offered.state, offered.reason)
+            if offered.works:
+                finding = _try(
+                    suite, (case for case in chosen if feature in case.check.needs), offered.reason
+                )
+            found.capabilities[feature.value] = finding
+        for name in kernel_names():
+            kernel, offered = load_kernel(device, name)
+            finding = Finding(offered.state, offered.reason)
+            if kernel is not None:
+                finding = _try(suite, (case for case in chosen if case.kernel == name), offered.reason)
+                finding.evidence = kernel.evidence
+            found.kernels[name] = finding
+
+
+def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Finding:
+    results = []
+    for case in some:
+        results.append(result := suite.run(case))
+        if result.outcome is Outcome.FAILED:
+            return Finding(State.BROKEN, f"{result.reason} (in {result.name})")
+    if all(result.outcome is Outcome.SKIPPED for result in results):
+        return Finding(State.ABSENT, results[0].reason)
+    return Finding(State.WORKS, note)
+
+
+def _time_copies(rig: Rig, found: Platform) -> None:
+    gather, scatter = plans = _typical_plans(rig)
+    try:
+        found.auto_kernel = _kernel_for(rig.device, AUTO, plans)
+    except HalError:
+        found.auto_kernel = None  # Each kernel's own finding says why.
+    if not rig.device.info.physical:
+        return
+    stream, memory, host = rig.stream(), gather.table.pages[0].memory, gather.host.tensor
+
+    def measure(finding: Finding, to_host: Callable[[], None], to_device: Callable[[], None]) -> None:
+        def gb_per_s(launch: Callable[[], None]) -> float:
+            times_s: list[float] = []
+            while len(times_s) < _REPEATS and sum(times_s) < _MOST_TIMING_S:
+                started = time.perf_counter()
+                launch()
+                stream.synchronize(rig.timeout_s)
+                times_s.append(time.perf_counter() - started)
+            return round(gather.size_bytes / min(times_s) / 1e9, 2)
+
+        try:
+            finding.to_device_gb_per_s, finding.to_host_gb_per_s = gb_per_s(to_device), gb_per_s(to_host)
+        except Exception as error:  # noqa: BLE001 - a fault at this size makes only this part broken
+            finding.state, finding.reason = State.BROKEN, describe(error)
+
+    basics = found.capabilities["streams_and_copies"]
+    measure(basics, partial(stream.copy, host, memory), partial(stream.copy, memory, host))
+    for name, finding in found.kernels.items():
+        kernel, _ = load_kernel(rig.device, name)
+        if kernel and finding.state is State.WORKS and not any(map(kernel.refusal, plans)):
+            measure(finding, partial(kernel.launch, gather, stream), partial(kernel.launch, scatter, stream))
+
+
+def _typical_plans(rig: Rig) -> tuple[CopyPlan, CopyPlan]:
+    layer_bytes = _BLOCKS * _RUN_BYTES
+    memory, host = rig.device.allocate(_PAGES * layer_bytes), rig.blank_host(_PAGES * layer_bytes)
+    table = PageTable(
+        Pages(memory, layer * layer_bytes, _BLOCKS, _RUN_BYTES, _RUN_BYTES) for layer in range(_PAGES)
+    )
+    ids = rig.random.sample(range(_BLOCKS), _BLOCKS)
+    return CopyPlan(Direction.TO_HOST, table, ids, host), CopyPlan(Direction.TO_DEVICE, table, ids, host)
+
+
+def _kernel_for(device: Device, transfer: str, plans: Iterable[CopyPlan]) -> str:
+    """One name, or "A to host, B to device" where the directions differ."""
+    to_host, to_device = (kernel.name for kernel in map(Copier(device, transfer).kernel_for, plans))
+    return to_host if to_host == to_device else f"{to_host} to host, {to_device} to device"
