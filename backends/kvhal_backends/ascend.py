@@ -1,13 +1,165 @@
-"""The ascend backend."""
+"""Huawei Ascend A2 and A3, through torch_npu and the ACL runtime that it loads.
 
-from kvhal.hal import Device, Evidence, UnavailableError
+torch_npu hands work to ACL from a thread of its own. Reading a stream's `npu_stream` waits until that thread
+has caught up, which is all that orders a direct ACL call after earlier torch operations: never keep it.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import importlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from ctypes import byref, c_uint64, c_void_p
+from typing import Any, ClassVar, NamedTuple
+
+from kvhal.hal import DeviceError, DeviceInfo, Evidence, Feature, UnavailableError
+from kvhal_backends.accelerator import Accelerator
+from kvhal_backends.library import Library, StatusError
+
+_MAPPED, _PINNED = 0x2, 0x10000000
+_UNSUPPORTED = 207000
 
 
-class AscendDevice(Device):
+class _Family(NamedTuple):
+    name: str
+    socs: str
+    has_near_node: bool
+
+
+# A plain Ascend910B, with no digit, is of the first generation.
+_FAMILIES = (_Family("A2", r"Ascend910B[1-4].*", True), _Family("A3", r"Ascend910_93\d\d.*", False))
+
+
+class _PcieInfo(ctypes.Structure):
+    """DCMI's `dcmi_pcie_info_all`."""
+
+    _fields_ = (
+        ("ids", ctypes.c_uint * 4),
+        *((name, ctypes.c_uint) for name in ("domain", "bus", "device", "function")),
+        ("reserved", ctypes.c_char * 32),
+    )
+
+
+class AscendDevice(Accelerator):
     platform = "ascend"
     torch_type = "npu"
-    evidence = Evidence.NAMES_ONLY
+    evidence = Evidence.FAKE_RUNTIME
+    plugin = "torch_npu"
+    install_hint = "install CANN and the torch-npu for this torch, and source CANN's set_env.sh"
+    visible_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    device_files = ("/dev/davinci",)
+    needs: ClassVar[Mapping[Feature, str]] = {
+        Feature.PINNED_HOST_MEMORY: "driver 25.0 and a CANN for it",
+        Feature.MEMORY_IPC: "torch_npu 2.8.0, and a CANN and driver for it",
+        Feature.EVENT_IPC: "torch_npu 2.10.0 and a CANN for it, and either 4 KiB pages or driver 26.0",
+    }
 
     @classmethod
     def count(cls) -> int:
-        raise UnavailableError("the ascend backend is not written yet")
+        count = super().count()
+        _family(cls._load_api().get_device_name(0))
+        return count
+
+    def flush(self, native: Any) -> None:
+        self.raw_stream(native)
+
+    @classmethod
+    def _driver_fault(cls) -> str | None:
+        try:
+            Library("libascend_hal.so")
+        except UnavailableError as error:
+            return f"there is no Ascend driver ({error}); install one, or mount it into the container"
+        return None
+
+    def _describe(self, properties: Any) -> DeviceInfo:
+        info = super()._describe(properties)
+        family = _family(info.name)
+        node = info.numa_node if family.has_near_node else None
+        return dataclasses.replace(info, name=f"{info.name} ({family.name})", numa_node=node)
+
+    def _versions(self, properties: Any) -> Mapping[str, str]:
+        versions = {"torch_npu": str(importlib.import_module(self.plugin).__version__)}
+        for module in ("CANN", "DRIVER"):
+            with suppress(AttributeError, RuntimeError):  # An old torch_npu or CANN cannot say.
+                if version := self.api.utils.get_cann_version(module):
+                    versions[module.lower()] = version
+        return versions
+
+    def _pci_address(self) -> str:
+        manager, card, chip, pcie = Library("libdcmi.so"), ctypes.c_int(), ctypes.c_int(), _PcieInfo()
+        manager.call("dcmi_init")
+        manager.call(
+            "dcmi_get_card_id_device_id_from_logicid", byref(card), byref(chip), self._unfiltered_index()
+        )
+        manager.call("dcmi_get_device_pcie_info_v2", card, chip, byref(pcie))
+        return f"{pcie.domain:04x}:{pcie.bus:02x}:{pcie.device:02x}.{pcie.function:x}"
+
+    def _lack(self, feature: Feature) -> str | None:
+        if feature is Feature.PINNED_HOST_MEMORY:
+            if not _runtime().has("aclrtHostRegister"):
+                return "this CANN cannot register host memory"
+            if self._older("driver", (25, 0)):
+                return f"driver {self.info.versions['driver']} cannot register host memory"
+        if feature is Feature.MEMORY_IPC and not _runtime().has("aclrtIpcMemGetExportKey"):
+            return "this CANN cannot share device memory"
+        return super()._lack(feature)
+
+    def _caveat(self, feature: Feature) -> str:
+        old = self._older("driver", (25, 5)) or self._older("cann", (8, 5))
+        if feature is Feature.PINNED_HOST_MEMORY and old:
+            return "torch's copies block the caller; they overlap with driver 25.5 and CANN 8.5"
+        return ""
+
+    def _older(self, part: str, release: tuple[int, int]) -> bool:
+        found = re.match(r"(\d+)\.(\d+)", self.info.versions.get(part, ""))
+        return found is not None and (int(found[1]), int(found[2])) < release
+
+    def _pin(self, address: int, size_bytes: int) -> int | None:
+        runtime, start, size, alias = _runtime(), c_void_p(address), c_uint64(size_bytes), c_void_p()
+        with self.calling("pin host memory"):
+            if self._register_v2(start, size):
+                with suppress(DeviceError):  # Copies need no alias.
+                    runtime.call("aclrtHostGetDevicePointer", start, byref(alias), 0)
+            else:
+                runtime.call("aclrtHostRegister", start, size, 0, byref(alias))
+        return alias.value
+
+    def _register_v2(self, start: c_void_p, size: c_uint64) -> bool:
+        """False if the runtime lacks the call, or has it over a driver that does not."""
+        if not _runtime().has("aclrtHostRegisterV2"):
+            return False
+        try:
+            _runtime().call("aclrtHostRegisterV2", start, size, _MAPPED | _PINNED)
+        except StatusError as error:
+            if error.status == _UNSUPPORTED:
+                return False
+            raise
+        return True
+
+    def _unpin(self, address: int) -> None:
+        with self.calling("unpin host memory"):
+            _runtime().call("aclrtHostUnregister", c_void_p(address))
+
+
+def _family(soc: str) -> _Family:
+    for family in _FAMILIES:
+        if re.fullmatch(family.socs, soc):
+            return family
+    raise UnavailableError(
+        f"the SoC {soc!r} is not supported; use an A2 (Ascend910B1 to B4) or an A3 (Ascend910_93xx)"
+    )
+
+
+@functools.cache
+def _runtime() -> Library:
+    return Library.in_use("libascendcl.so", _explain)
+
+
+def _explain(runtime: ctypes.CDLL, status: int) -> str:
+    # Both calls clear what they read. torch_npu would report it in place of this thread's next error.
+    if hasattr(runtime, "aclrtGetLastError"):
+        runtime.aclrtGetLastError(0)
+    runtime.aclGetRecentErrMsg.restype = ctypes.c_char_p
+    return (runtime.aclGetRecentErrMsg() or b"").decode(errors="replace")

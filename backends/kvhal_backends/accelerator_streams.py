@@ -1,0 +1,223 @@
+"""The HAL's streams and events on those of a torch device module.
+
+A vendor's event says only that work has ended. A `Mark` adds whether queueing that work failed.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kvhal.hal import DeviceError, Event, OutOfMemoryError, Stream
+from kvhal.hal.ipc import Token
+from kvhal_backends.host_ipc import SharedBytes, SharedSignal
+
+if TYPE_CHECKING:
+    from kvhal_backends.accelerator import Accelerator
+
+# No vendor module has a wait with a time-out, so a wait polls. It sleeps for a share of the time that it has
+# waited, which bounds both the latency that it adds and how often it takes the GIL.
+_POLL_SHARE = 1 / 32
+_LONGEST_POLL_S = 0.0005
+_HEALTH_CHECK_S = 0.05
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One record. It has a vendor event to itself, so a later record cannot move an earlier wait."""
+
+    stream: Any
+    event: Any
+    """None if the vendor refused to record; the mark is then reached when the whole stream is idle."""
+    error: Exception | None
+
+    def reached(self) -> bool:
+        return bool((self.stream if self.event is None else self.event).query())
+
+
+class InFlight:
+    """Keeps submitted work, and all that it refers to, alive until the device is past it."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, deque[tuple[Mark, object]]] = {}
+        self._lock = threading.RLock()  # A finalizer may use the device while this thread holds it.
+
+    def add(self, mark: Mark, work: object) -> None:
+        with self._lock:
+            self._queues.setdefault(mark.stream.stream_id, deque()).append((mark, work))
+
+    def release_ended(self) -> None:
+        ended = []  # Dropped after the lock is, as freeing memory may block.
+        with self._lock:
+            for queue in list(self._queues.values()):
+                try:
+                    while queue and queue[0][0].reached():
+                        ended.append(queue.popleft())
+                except RuntimeError:
+                    continue  # That stream's own events report its fault. Its memory stays out of use.
+
+
+class AcceleratorEvent(Event):
+    device: "Accelerator"
+
+    def __init__(self, device: "Accelerator", *, timing: bool = False, shareable: bool = False) -> None:
+        super().__init__(device, timing=timing, shareable=shareable)
+        self.mark: Mark | None = None
+        self._pending_since: float | None = None
+
+    def done(self) -> bool:
+        return self._wait(0)
+
+    def hold_back(self, stream: Any) -> Exception | None:
+        """Make a vendor stream wait for the latest record, and give that record's failure."""
+        if (mark := self.mark) is None:
+            return None
+        if mark.event is None:
+            stream.wait_stream(mark.stream)
+        else:
+            stream.wait_event(mark.event)
+        return mark.error
+
+    def _wait(self, timeout_s: float | None) -> bool:
+        if (mark := self.mark) is None:
+            return True
+        if not self._poll(mark.reached, lambda: self.device.flush(mark.stream), timeout_s):
+            return False
+        if mark.error is not None:
+            kind = OutOfMemoryError if isinstance(mark.error, torch.OutOfMemoryError) else DeviceError
+            raise kind(f"work on a stream of {self.device} failed: {mark.error}") from mark.error
+        return True
+
+    def _poll(self, reached: Callable[[], bool], check: Callable[[], None], timeout_s: float | None) -> bool:
+        """`check` raises if what is waited for can never be reached."""
+        started = time.monotonic()
+        with self.device.calling("finish its work"):
+            while not reached():
+                waited = time.monotonic() - started
+                if self._overdue():
+                    check()
+                if timeout_s is not None and waited >= timeout_s:
+                    return False
+                time.sleep(min(waited * _POLL_SHARE, _LONGEST_POLL_S))
+            self._pending_since = None
+            self.device.in_flight.release_ended()
+        return True
+
+    def _overdue(self) -> bool:
+        """True now and then while the event stays pending, over one wait or many polls."""
+        now = time.monotonic()
+        if (since := self._pending_since) is not None and now - since < _HEALTH_CHECK_S:
+            return False
+        self._pending_since = now
+        return since is not None
+
+    def _seconds_since(self, start: Event) -> float:
+        assert isinstance(start, AcceleratorEvent)
+        if self.mark is None or start.mark is None:
+            raise ValueError("an event was never recorded; record both before comparing them")
+        with self.device.calling("time two events"):
+            return float(start.mark.event.elapsed_time(self.mark.event)) / 1000
+
+
+class ExportedEvent(AcceleratorEvent):
+    """Other processes learn from a vendor event that work has ended, and from a signal that it failed."""
+
+    def __init__(self, device: "Accelerator") -> None:
+        super().__init__(device, shareable=True)
+        self._signal = SharedSignal.create()
+        self._shared = device.api.Event(interprocess=True)
+        self.token: Token = {**self._signal.token(), "event": self._shared.ipc_handle().hex()}
+
+    def publish(self, mark: Mark) -> None:
+        error, announce = mark.error, self._signal.begin()
+        try:
+            self._shared.record(mark.stream)
+            self.device.flush(mark.stream)
+        except RuntimeError as refusal:
+            error = error or refusal
+        announce(error)
+
+
+class ImportedEvent(AcceleratorEvent):
+    def __init__(self, device: "Accelerator", token: Token) -> None:
+        super().__init__(device, shareable=True)
+        self._file = SharedBytes.open(token)
+        self._signal = SharedSignal(self._file)
+        self._shared = device.api.Event.from_ipc_handle(
+            device.torch_device, bytes.fromhex(str(token["event"]))
+        )
+
+    def hold_back(self, stream: Any) -> Exception | None:
+        try:
+            self._signal.latest()(None)
+        finally:
+            stream.wait_event(self._shared)
+        return None
+
+    def _wait(self, timeout_s: float | None) -> bool:
+        announced = self._signal.latest()
+        try:
+            # Until a record is announced, the vendor event may still stand for the one before it.
+            if not announced(timeout_s):
+                return False
+        except DeviceError:
+            if not self._poll(self._shared.query, self._require_exporter, timeout_s):
+                return False
+            raise
+        return self._poll(self._shared.query, self._require_exporter, timeout_s) and announced(0)
+
+    def _require_exporter(self) -> None:
+        if not self._file.still_exported() and not self._shared.query():
+            raise DeviceError("the process that recorded the event ended before its work did")
+
+
+class AcceleratorStream(Stream):
+    device: "Accelerator"
+
+    def __init__(self, device: "Accelerator", native: Any) -> None:
+        super().__init__(device)
+        self.native = native
+        self._error: Exception | None = None
+
+    def native_handle(self) -> int:
+        return self.device.raw_stream(self.native)
+
+    def _submit(self, work: Callable[[], object]) -> None:
+        def call() -> None:
+            # Inference mode is per thread, and tensors made under it can be written only under it.
+            with self.device.api.stream(self.native), torch.inference_mode():
+                work()
+
+        if self._error is None:
+            self._attempt(self.device.in_flight.release_ended)
+            self._attempt(call)
+            self.device.in_flight.add(self._mark(timing=False), work)
+
+    def _record(self, event: Event) -> None:
+        assert isinstance(event, AcceleratorEvent)
+        mark = event.mark = self._mark(timing=event.timing)
+        self._error = None
+        if isinstance(event, ExportedEvent):
+            self._attempt(lambda: event.publish(mark))
+
+    def _wait(self, event: Event) -> None:
+        assert isinstance(event, AcceleratorEvent)
+        inherited = self._attempt(lambda: event.hold_back(self.native))
+        self._error = self._error or inherited
+
+    def _mark(self, *, timing: bool) -> Mark:
+        event = self._attempt(lambda: self.native.record_event(self.device.api.Event(enable_timing=timing)))
+        return Mark(self.native, event, self._error)
+
+    def _attempt(self, step: Callable[[], Any]) -> Any:
+        """The result of `step`, or None after keeping its failure for the next event."""
+        try:
+            with self.device.current():
+                return step()
+        except Exception as error:  # noqa: BLE001 - it surfaces on the next event
+            self._error = self._error or error
+            return None

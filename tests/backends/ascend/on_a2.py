@@ -1,0 +1,143 @@
+"""The Ascend backend's own parts, and the limits that the fake runtime enforces."""
+
+import ctypes
+import functools
+from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
+
+import pytest
+import torch
+
+from kvhal.hal import Capability, DeviceError, Feature, State, UnavailableError
+from kvhal_backends import ascend
+from kvhal_backends.library import Library
+from tests.fakes import counted, library, switched
+
+HOST, DEVICE = 0, 1
+TO_HOST, ON_DEVICE = 2, 3
+INVALID, UNSUPPORTED = 107000, 207000
+
+
+def copy_async(target, source, size, kind, handle):
+    size = c_size_t(size)
+    return library().aclrtMemcpyAsync(c_void_p(target), size, c_void_p(source), size, kind, c_void_p(handle))
+
+
+def test_it_describes_itself(device):
+    assert device.info.name == "Ascend910B3 (A2)"
+    assert device.info.identity == "11111111-1111-1111-1111-111111111111"
+    assert (device.info.versions["cann"], device.info.versions["driver"]) == ("9.0.0", "26.0.0")
+    assert device.capability(Feature.PINNED_HOST_MEMORY) == Capability(State.WORKS)
+
+
+@pytest.mark.parametrize("soc", ["Ascend910B", "Ascend910A", "Ascend310P3", "Ascend950PR_9599"])
+def test_other_socs_are_refused_by_name(backend, soc):
+    with switched(soc=soc), pytest.raises(UnavailableError, match=f"'{soc}' is not supported"):
+        backend.count()
+
+
+@pytest.mark.parametrize(
+    "soc", ["Ascend910B1", "Ascend910B2C", "Ascend910B4-1", "Ascend910_9391", "Ascend910_9362"]
+)
+def test_every_a2_and_a3_is_taken(backend, soc):
+    with switched(soc=soc):
+        assert backend.count() == 2
+
+
+def test_a_missing_driver_is_named(backend, monkeypatch, tmp_path):
+    monkeypatch.setattr(ascend, "Library", lambda name: Library(str(tmp_path / name)))
+    monkeypatch.setattr(torch.npu, "is_available", lambda: False)
+    with pytest.raises(UnavailableError, match=r"there is no Ascend driver .*libascend_hal"):
+        backend.count()
+
+
+def read_directly_after_a_torch_copy(device, stream):
+    memory, source, target = device.allocate(8), device.allocate_host(8), device.allocate_host(8)
+    stream.copy(memory, source.tensor)
+    stream.submit(stream.native_handle)
+    stream.synchronize(30)
+    source.view[:] = b"new data"
+
+    def work():
+        memory.copy_(source.tensor, non_blocking=True)
+        assert copy_async(target.address, memory.data_ptr(), 8, TO_HOST, stream.native_handle()) == 0
+
+    with switched(queue_lag_ms=300):
+        stream.submit(work)
+        stream.synchronize(30)
+    return bytes(target.view)
+
+
+def test_a_direct_call_comes_after_earlier_torch_operations(device):
+    assert read_directly_after_a_torch_copy(device, device.create_stream()) == b"new data"
+
+
+def test_caching_the_raw_stream_is_caught(device):
+    stream = device.create_stream()
+    stream.native_handle = functools.cache(stream.native_handle)
+    assert read_directly_after_a_torch_copy(device, stream) == bytes(8)
+
+
+def test_a_shared_event_reaches_the_driver_before_its_record_returns(device):
+    stream, event = device.create_stream(), device.create_event(shareable=True)
+    memory, host = device.allocate(8), device.allocate_host(8)
+    stream.native_handle()
+    before = counted("aclrtRecordEvent")
+    with switched(queue_lag_ms=100):
+        stream.copy(memory, host.tensor)
+        stream.record(event)
+        assert counted("aclrtRecordEvent") >= before + 3  # The copy's, the event's own, and the shared one.
+    event.wait(30)
+
+
+def test_a_refusal_to_pin_leaves_no_error_behind(device):
+    with switched(total_pin_bytes=0):
+        assert not device.allocate_host(4096).pinned
+    assert library().aclrtPeekAtLastError(0) == 0
+
+
+def test_a_driver_without_the_newer_registration_gets_the_older(device):
+    before = counted("aclrtHostRegister")
+    with switched(fail_aclrtHostRegisterV2=UNSUPPORTED):
+        host = device.allocate_host(4096)
+    assert host.device_address == host.address
+    assert counted("aclrtHostRegister") == before + 1
+
+
+def test_a_fault_on_the_device_is_the_hals_error(device):
+    event = device.create_stream().record()
+    with switched(fail_aclrtQueryEventStatus=507035), pytest.raises(DeviceError, match="507035"):
+        event.wait(30)
+
+
+def test_the_fake_holds_copies_to_the_vendors_limits(device):
+    stream, memory = device.create_stream(), device.allocate(8192)
+    host, at = device.allocate_host(8192, segment_bytes=4096), memory.data_ptr()
+    host.view[:] = data = bytes(range(256)) * 32
+    stream.copy(memory, host.tensor)
+
+    def batch(offsets, size=1, places=(0, HOST, 1, DEVICE)):
+        def array(values):
+            return (c_uint64 * len(offsets))(*values)
+
+        sizes, first, failed = array([size] * len(offsets)), c_size_t(0), c_size_t()
+        lists = (
+            array(host.address + one for one in offsets),
+            sizes,
+            array(at + 1 + one for one in offsets),
+            sizes,
+        )
+        attributes = ((c_uint32 * 8)(*places), ctypes.byref(first), c_size_t(1))
+        handle = c_void_p(stream.native_handle())
+        return library().aclrtMemcpyBatchAsync(
+            *lists, c_size_t(len(offsets)), *attributes, ctypes.byref(failed), handle
+        )
+
+    with device.current():
+        assert batch(range(4097)) == INVALID
+        assert batch([4095], size=2) == INVALID
+        assert batch([0], places=(HOST, 0, DEVICE, 0)) == INVALID
+        assert copy_async(at + 1024, at + 32, 64, ON_DEVICE, stream.native_handle()) == INVALID
+        assert batch(range(4096)) == 0
+        library().aclrtGetLastError(0)
+    stream.synchronize(30)
+    assert bytes(host.view) == data[1:4097] + data[4096:]
