@@ -12,8 +12,8 @@ from kvhal_kernels.library import load_library
 
 ABI_VERSION = 1
 PORTABLE_PATH = 0
-# A smaller copy fits a core's own cache, where ordinary stores are faster and leave it for the next reader.
-STREAMING_BYTES = 1 << 20
+# A smaller copy fits a core's own cache, where ordinary stores leave it for its next reader.
+STREAMING_BYTES = 256 << 10
 # Starting a thread costs about as much as copying half a MiB.
 BYTES_PER_THREAD = 4 << 20
 # A few cores fill the memory bus, and the rest belong to the model.

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvhal.hal import Copier, State, UnavailableError, open_device
-from kvhal.hal.copier import load_kernel
+from kvhal.hal import Copier, State, UnavailableError, load_kernel, open_device
 from kvhal_kernels import library
 from tests.kernels.harness import check, plan_of
 from tests.kernels.model import large_case

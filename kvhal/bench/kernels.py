@@ -1,0 +1,167 @@
+"""Times every working kernel beside one contiguous copy of as many bytes between the same memories."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from msgspec import Struct
+
+from kvhal.bench.workload import LAYOUTS, TIMEOUT_S, Layout, Workload
+from kvhal.errors import SetupError
+from kvhal.hal import (
+    Copier,
+    CopyPlan,
+    Device,
+    DeviceError,
+    Direction,
+    Evidence,
+    Stream,
+    UnavailableError,
+    kernel_names,
+    load_kernel,
+)
+
+
+class Spread(Struct):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(statistics.median(values), min(values), max(values))
+
+
+class Result(Struct):
+    layout: str
+    direction: Direction
+    method: str
+    size_bytes: int
+    gb_per_s: Spread
+    ratio: Spread
+    """To the limit in the same round."""
+
+
+class Report(Struct):
+    platform: str
+    device: str
+    evidence: Evidence
+    versions: dict[str, str]
+    threads: int
+    rounds: int
+    kernels: dict[str, str]
+    """The state of each, with its variant or the reason."""
+    results: list[Result] = []
+    refusals: list[str] = []
+    failures: list[str] = []
+    """A kernel that failed or gave wrong bytes has no result for that copy."""
+
+
+def measure_kernels(device: Device, *, size_bytes: int, threads: int, rounds: int) -> Report:
+    if device.evidence is Evidence.SIMULATED:
+        raise SetupError(f"{device} is simulated, so its speed would mean nothing; choose a real platform")
+    if not device.info.physical:
+        raise SetupError(f"no hardware was seen behind {device}, so it has no speed; run this on a real one")
+    if size_bytes < (least := max(layout.chunk_bytes for layout in LAYOUTS)):
+        raise SetupError(f"a size of {size_bytes} bytes holds no whole chunk; give at least {least >> 20}MiB")
+    needed_bytes = (3 if device.info.shares_host_memory else 2) * size_bytes
+    if needed_bytes > (free_bytes := device.free_memory_bytes()):
+        raise SetupError(
+            f"that size needs {needed_bytes} bytes and {device} has {free_bytes}; give a smaller one"
+        )
+    states = {name: load_kernel(device, name)[1] for name in kernel_names()}
+    copiers = {name: Copier(device, name) for name, state in states.items() if state.works}
+    report = Report(
+        platform=device.platform,
+        device=device.info.name,
+        evidence=device.evidence,
+        versions=dict(device.info.versions),
+        threads=threads,
+        rounds=rounds,
+        kernels={name: ": ".join(filter(None, (s.state.value, s.reason))) for name, s in states.items()},
+    )
+    with _torch_threads(threads), ExitStack() as stack:
+        count = threads if device.torch_type == "cpu" else 1
+        streams = [stack.enter_context(device.create_stream()) for _ in range(count)]
+        for layout in LAYOUTS:
+            _measure_layout(layout, size_bytes, copiers, streams, report)
+    return report
+
+
+def _measure_layout(
+    layout: Layout, size_bytes: int, copiers: dict[str, Copier], streams: list[Stream], report: Report
+) -> None:
+    workload = Workload(streams[0].device, layout, size_bytes)
+    for direction, plan in workload.plans.items():
+        limit_name, limit = _limit(workload, direction, streams)
+        methods = {limit_name: limit}
+        for name, copier in copiers.items():
+            copy = partial(_copy_and_wait, copier, plan, streams[0])
+            case = f"{name}, {layout.name} {direction.value}"
+            try:
+                if workload.copies_rightly(copy, direction, streams[0]):
+                    methods[name] = copy
+                else:
+                    report.failures.append(f"{case}: wrong bytes")
+            except UnavailableError as refusal:
+                report.refusals.append(f"{case}: {refusal}")
+            except DeviceError as error:
+                report.failures.append(f"{case}: {error}")
+        seconds = _time_interleaved(methods, report.rounds)
+        for name, times in seconds.items():
+            speeds = Spread.of([plan.size_bytes / taken / 1e9 for taken in times])
+            ratios = Spread.of([best / taken for best, taken in zip(seconds[limit_name], times, strict=True)])
+            report.results.append(Result(layout.name, direction, name, plan.size_bytes, speeds, ratios))
+    workload.host.close()
+
+
+def _copy_and_wait(copier: Copier, plan: CopyPlan, stream: Stream) -> None:
+    copier.copy(plan, stream).wait(TIMEOUT_S)
+
+
+def _limit(workload: Workload, direction: Direction, streams: list[Stream]) -> tuple[str, Callable[[], None]]:
+    """The contiguous copy, shared among the streams, and its name."""
+    ends = (workload.host.tensor, workload.pool[: workload.size_bytes])
+    target, source = ends if direction is Direction.TO_HOST else reversed(ends)
+    parts = list(
+        zip(streams, target.tensor_split(len(streams)), source.tensor_split(len(streams)), strict=True)
+    )
+    on_cpu = streams[0].device.torch_type == "cpu"
+
+    def copy() -> None:
+        for stream, into, out_of in parts:
+            if on_cpu:  # torch's own copy is slower than the C library's, and would flatter the kernels.
+                stream.submit(partial(ctypes.memmove, into.data_ptr(), out_of.data_ptr(), into.nbytes))
+            else:
+                stream.copy(into, out_of)
+        for stream in streams:
+            stream.synchronize(TIMEOUT_S)
+
+    return "memcpy" if on_cpu else "pinned copy" if workload.host.pinned else "pageable copy", copy
+
+
+def _time_interleaved(methods: dict[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
+    """After a warm-up round. Each round starts one method later, so that none is always first."""
+    seconds: dict[str, list[float]] = {name: [] for name in methods}
+    names = list(methods)
+    for _ in range(1 + rounds):
+        for name in names:
+            started = time.perf_counter()
+            methods[name]()
+            seconds[name].append(time.perf_counter() - started)
+        names.append(names.pop(0))
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+@contextmanager
+def _torch_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
