@@ -75,7 +75,7 @@ class Device(ABC):
     def open(cls, index: int = 0) -> "Device":
         """The process's one object for that device."""
         if (device := cls._opened.get((cls, index))) is None:
-            if not 0 <= index < (count := cls.count()):
+            if index not in range(count := cls.count()):
                 raise UnavailableError(
                     f"there is no {cls.platform}:{index}; use an index from 0 to {count - 1}"
                 )

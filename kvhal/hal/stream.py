@@ -53,9 +53,9 @@ class Event(ABC):
     def _wait(self, timeout_s: float | None) -> bool:
         """False on a time-out. Must release the GIL."""
 
-    @abstractmethod
     def _seconds_since(self, start: "Event") -> float:
-        """Raises `ValueError` if either was never recorded."""
+        """For a backend that offers timing. Raises `ValueError` if either was never recorded."""
+        raise self.device._unwritten("Event._seconds_since")
 
 
 class Stream(ABC):

@@ -1,0 +1,51 @@
+from importlib.metadata import EntryPoint
+
+import pytest
+import torch
+
+from kvhal.hal import HalError, UnavailableError, device_of, open_device, platforms, registry
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    def install(**targets):
+        points = [EntryPoint(name, value, "kvhal.backends") for name, value in targets.items()]
+        monkeypatch.setattr(registry, "entry_points", lambda group: points)
+        registry.backends.cache_clear()
+
+    yield install
+    registry.backends.cache_clear()
+
+
+def test_a_device_is_one_object():
+    assert open_device("sim", 1) is open_device("sim", 1) is not open_device("sim", 0)
+
+
+def test_detection_passes_over_simulated_and_unloadable_backends(installed):
+    installed(
+        gone="no_such_module:Device",
+        odd="os:getcwd",
+        sim="kvhal_backends.sim:SimDevice",
+        cpu="kvhal_backends.cpu:CpuDevice",
+    )
+    assert (open_device().platform, platforms()) == ("cpu", ["sim", "cpu", "gone", "odd"])
+    with pytest.raises(HalError, match="no_such_module:Device did not load: ModuleNotFoundError"):
+        open_device("gone")
+    with pytest.raises(HalError, match="not a subclass of Device"):
+        open_device("odd")
+
+
+def test_no_backend_at_all_names_the_remedy(installed):
+    installed()
+    with pytest.raises(UnavailableError, match="install kvhal with pip"):
+        open_device()
+
+
+def test_what_does_not_exist_is_refused_with_what_does():
+    with pytest.raises(UnavailableError, match=r"no platform 'gpu'; use one of .*cpu"):
+        open_device("gpu")
+    for index in (-1, 16):
+        with pytest.raises(UnavailableError, match=f"no sim:{index}; use an index from 0 to 15"):
+            open_device("sim", index)
+    with pytest.raises(UnavailableError, match="no backend handles tensors on meta"):
+        device_of(torch.zeros(1, device="meta"))

@@ -1,0 +1,41 @@
+"""A backend in another package needs no change to kvhal."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def kvhal(tmp_path_factory):
+    target = tmp_path_factory.mktemp("toy")
+    install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
+    subprocess.run([sys.executable, "-m", "pip", *install, Path(__file__).with_name("toy")], check=True)
+
+    def run(*words):
+        environment = {**os.environ, "PYTHONPATH": str(target), "KVHAL_PLATFORM": "toy"}
+        command = [sys.executable, "-m", "kvhal", *words, "--json"]
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stdout + ended.stderr
+        return json.loads(ended.stdout)
+
+    return run
+
+
+def test_it_is_found_and_probed(kvhal):
+    report = kvhal("probe")
+    toy = report["platforms"]["toy"]
+    assert (toy["state"], toy["device"]["name"], toy["evidence"]) == ("works", "Toy 1", "simulated")
+    assert toy["capabilities"]["event_timing"]["state"] == "absent"
+    assert report["selected"] == {"platform": "toy", "kernel": "memmove"}
+    assert report["platforms"]["cpu"]["kernels"]["memmove"]["state"] == "absent"
+
+
+def test_it_conforms(kvhal):
+    report = kvhal("conform", "--kernel", "memmove")
+    passed = {result["name"] for result in report["results"] if result["outcome"] == "passed"}
+    assert (report["platform"], report["failed"]) == ("toy", 0)
+    assert {"streams.a_stream_waits_for_another", "copies.odd_sizes_and_alignments[memmove]"} <= passed
