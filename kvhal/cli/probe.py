@@ -55,9 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(report: _Report, settings: Settings | None) -> None:
     from kvhal.conformance.survey import choose, survey
-    from kvhal.hal import State, platforms
+    from kvhal.hal import State
 
-    report.platforms = {name: survey(name) for name in sorted(platforms())}
+    report.platforms = survey()
     if settings is None:
         return
     report.asked = {

@@ -12,7 +12,7 @@ import msgspec
 
 from kvhal.conformance.check import CheckError, describe
 from kvhal.conformance.rig import Rig
-from kvhal.hal import Device, open_device
+from kvhal.hal import open_device
 
 T = TypeVar("T")
 Side = Callable[[Rig, "Link"], None]
@@ -65,10 +65,9 @@ class Link:
 
 
 class Peer:
-    """Started on first use and kept, since loading torch takes seconds."""
+    """Started on first use and kept for every device, since loading torch takes seconds."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self._resources = ExitStack()
         self._link: Link | None = None
         self._conversing = False
@@ -79,7 +78,7 @@ class Peer:
         self._conversing = True
         link.connection.settimeout(rig.timeout_s)
         try:
-            link.send(_Order(there.__name__, self._device.platform, self._device.index, rig.timeout_s))
+            link.send(_Order(there.__name__, rig.device.platform, rig.device.index, rig.timeout_s))
             here(rig, link)
             link.pause()
         except (ConnectionError, TimeoutError) as error:

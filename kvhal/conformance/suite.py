@@ -52,12 +52,15 @@ def cases(kernel: str | None = None) -> list[Case]:
 
 
 class Suite:
-    """Runs cases on one device. `timeout_s` bounds each wait. Close it to end the process used for IPC."""
+    """Runs cases on one device. `timeout_s` bounds each wait. Close it to end the process used for IPC.
+
+    `device` may be changed between cases, which saves starting that process again.
+    """
 
     def __init__(self, device: Device, timeout_s: float = 60.0) -> None:
         self.device = device
         self.timeout_s = timeout_s
-        self._peer = Peer(device)
+        self._peer = Peer()
 
     def run(self, case: Case) -> Result:
         """A case that needs something absent is skipped. Any fault, a hang included, is a failed result."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,6 +25,7 @@ from kvhal.hal import (
     kernel_names,
     load_kernel,
     open_device,
+    platforms,
 )
 from kvhal.hal.copier import AUTO
 
@@ -62,23 +63,26 @@ class Platform:
         return State.BROKEN not in (self.state, *(finding.state for finding in findings))
 
 
-def survey(platform: str) -> Platform:
-    """Never raises: whatever goes wrong is the finding."""
-    try:
-        device = open_device(platform)
-        found = Platform(State.WORKS, "", device.count(), device.evidence, device.info)
-    except UnavailableError as reason:
-        return Platform(State.ABSENT, str(reason))
-    except Exception as error:  # noqa: BLE001 - one backend's fault must not hide the others
-        return Platform(State.BROKEN, describe(error))
-    try:
-        _try_parts(device, found)
-        if found.state is State.WORKS:
-            with closing(Rig(device, _TIMEOUT_S, platform)) as rig:
-                _time_copies(rig, found)
-    except Exception as error:  # noqa: BLE001 - as above
-        found.state, found.reason = State.BROKEN, describe(error)
-    return found
+def survey() -> dict[str, Platform]:
+    """Every platform, by name. Whatever goes wrong on one is its finding."""
+    surveyed: dict[str, Platform] = {}
+    suite: Suite | None = None
+    with ExitStack() as resources:
+        for name in sorted(platforms()):
+            found = surveyed[name] = Platform(State.WORKS)
+            try:
+                device = open_device(name)
+                found.devices, found.evidence, found.device = device.count(), device.evidence, device.info
+                suite = suite or resources.enter_context(Suite(device, _TIMEOUT_S))
+                suite.device = device
+                _try_parts(suite, found)
+                if found.state is State.WORKS:
+                    with closing(Rig(device, _TIMEOUT_S, name)) as rig:
+                        _time_copies(rig, found)
+            except Exception as error:  # noqa: BLE001 - one backend's fault must not hide the others
+                absent = isinstance(error, UnavailableError) and found.device is None
+                found.state, found.reason = State.ABSENT if absent else State.BROKEN, describe(error)
+    return surveyed
 
 
 def choose(platform: str | None, transfer: str) -> tuple[str, str]:
@@ -88,29 +92,26 @@ def choose(platform: str | None, transfer: str) -> tuple[str, str]:
         return device.platform, _kernel_for(device, transfer, _typical_plans(rig))
 
 
-def _try_parts(device: Device, found: Platform) -> None:
-    chosen = [case for case in cases() if case.check.probed]
-    with Suite(device, _TIMEOUT_S) as suite:
-        basics = _try(suite, (case for case in chosen if case.kernel is None and not case.check.needs))
-        found.capabilities["streams_and_copies"] = basics
-        if basics.state is not State.WORKS:  # Every other check would only fail in the same way.
-            found.state, found.reason = State.BROKEN, "its streams and copies do not work"
-            return
-        for feature in Feature:
-            offered = device.capability(feature)
-            finding = Finding(offered.state, offered.reason)
-            if offered.works:
-                finding = _try(
-                    suite, (case for case in chosen if feature in case.check.needs), offered.reason
-                )
-            found.capabilities[feature.value] = finding
-        for name in kernel_names():
-            kernel, offered = load_kernel(device, name)
-            finding = Finding(offered.state, offered.reason)
-            if kernel is not None:
-                finding = _try(suite, (case for case in chosen if case.kernel == name), offered.reason)
-                finding.evidence = kernel.evidence
-            found.kernels[name] = finding
+def _try_parts(suite: Suite, found: Platform) -> None:
+    device, chosen = suite.device, [case for case in cases() if case.check.probed]
+    basics = _try(suite, (case for case in chosen if case.kernel is None and not case.check.needs))
+    found.capabilities["streams_and_copies"] = basics
+    if basics.state is not State.WORKS:  # Every other check would only fail in the same way.
+        found.state, found.reason = State.BROKEN, "its streams and copies do not work"
+        return
+    for feature in Feature:
+        offered = device.capability(feature)
+        finding = Finding(offered.state, offered.reason)
+        if offered.works:
+            finding = _try(suite, (case for case in chosen if feature in case.check.needs), offered.reason)
+        found.capabilities[feature.value] = finding
+    for name in kernel_names():
+        kernel, offered = load_kernel(device, name)
+        finding = Finding(offered.state, offered.reason)
+        if kernel is not None:
+            finding = _try(suite, (case for case in chosen if case.kernel == name), offered.reason)
+            finding.evidence = kernel.evidence
+        found.kernels[name] = finding
 
 
 def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Finding:

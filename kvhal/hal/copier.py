@@ -115,7 +115,9 @@ def _try_kernel(device: Device, name: str) -> tuple[Kernel | None, Capability]:
         if (kind := _kernel_class(device, name)) is None:
             raise UnavailableError(f"there is none for the {device.platform} platform")
         kernel = kind(device)
-        if name != REFERENCE:
+        if name == REFERENCE:
+            compare_with_reference(kernel, kernel)  # It shows only that the reference runs on this device.
+        else:
             reference, capability = load_kernel(device, REFERENCE)
             if reference is None:
                 raise HalError(f"there is no reference to check it with: {capability.reason}")

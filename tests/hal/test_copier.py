@@ -113,6 +113,13 @@ def test_a_kernel_asked_for_by_name_fails_loudly(sim, install, kind, state, reas
         Copier(sim, "fast")
 
 
+def test_a_reference_that_does_not_run_is_refused_at_once(sim, install, monkeypatch):
+    install(Fast)
+    monkeypatch.setattr(TorchKernel, "launch", Crashing.launch)
+    with pytest.raises(UnavailableError, match="the torch kernel is broken on sim:0: illegal instruction"):
+        Copier(sim)
+
+
 def test_a_kernel_for_another_platform_is_passed_over_in_silence(sim, install, caplog):
     install(Foreign)
     assert (Copier(sim).kernel_for(gather(sim)).name, caplog.messages) == ("torch", [])
