@@ -1,1 +1,35 @@
-"""kvhal."""
+"""kvhal restores a long prompt's KV cache in place of recomputing it. See docs/python-api.md.
+
+The names below are loaded on first use, so that the command line starts without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kvhal.errors import SetupError
+
+if TYPE_CHECKING:
+    from kvhal.engine.cache import Cache
+    from kvhal.engine.fingerprint import fingerprint
+    from kvhal.engine.group import Group
+    from kvhal.engine.keys import Media, Prompt
+    from kvhal.engine.shard import Result, Shard
+
+__all__ = ["Cache", "Group", "Media", "Prompt", "Result", "SetupError", "Shard", "fingerprint"]
+
+_MODULES = {
+    "Cache": "cache",
+    "Group": "group",
+    "Media": "keys",
+    "Prompt": "keys",
+    "Result": "shard",
+    "Shard": "shard",
+    "fingerprint": "fingerprint",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kvhal' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"kvhal.engine.{_MODULES[name]}"), name)

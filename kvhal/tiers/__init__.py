@@ -1,0 +1,1 @@
+"""The tiers below host memory, and the record format that they hold."""

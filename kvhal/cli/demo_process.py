@@ -1,0 +1,159 @@
+"""One of the two processes of `kvhal demo`. Both do the same; only the disk tier's contents differ."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+
+from kvhal.config import load_settings
+from kvhal.errors import SetupError
+from kvhal.hal import HalError, open_device
+
+_QUESTION = "\n\nWhich programming language does the text above describe? Answer in one sentence."
+_ANSWER_TOKENS = 16
+_WARM_UP_TOKENS = 16
+_MEMORY_SIZE = "1GiB"
+
+
+class Reading(NamedTuple):
+    first_token_seconds: float
+    restored_tokens: int
+    kernel: str | None
+    answer_ids: list[int]
+
+
+def build_prompt(tokenizer: Any, tokens: int) -> list[int]:
+    """The Python language reference, which every Python ships, cut to length and followed by a question."""
+    text = "\n".join(topics[name] for name in sorted(topics))[: tokens * 12]
+    body = tokenizer(text, add_special_tokens=False).input_ids
+
+    def wrapped(count: int) -> list[int]:
+        content = tokenizer.decode(body[:count]) + _QUESTION
+        if not tokenizer.chat_template:
+            return list(tokenizer(content).input_ids)
+        chat = [{"role": "user", "content": content}]
+        rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        return list(tokenizer(rendered, add_special_tokens=False).input_ids)
+
+    return wrapped(max(tokens - len(wrapped(0)), 1))
+
+
+def read_with_transformers(model_name: str, prompt: list[int], settings: dict[str, object]) -> Reading:
+    from transformers import AutoModelForCausalLM
+
+    from kvhal.connectors.transformers import PromptCache
+
+    device = open_device(load_settings().platform).torch_device
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=_dtype(device.type)).to(device).eval()
+    input_ids = torch.tensor([prompt], device=device)
+    clock = _FirstTokenClock()
+    with PromptCache(model, **settings) as cache:
+        cache.generate(input_ids[:, :_WARM_UP_TOKENS], max_new_tokens=1, do_sample=False)
+        started = time.perf_counter()
+        output = cache.generate(input_ids, max_new_tokens=_ANSWER_TOKENS, do_sample=False, streamer=clock)
+        restore = cache.last_restore
+    restored = (restore.tokens_by_tier.get("disk", 0), restore.kernel) if restore else (0, None)
+    return Reading(clock.times[1] - started, *restored, output[0, len(prompt) :].tolist())
+
+
+class _FirstTokenClock:
+    """A streamer: it is handed the prompt, then each new token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def read_with_vllm(model_name: str, prompt: list[int], settings: dict[str, object], folder: Path) -> Reading:
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ["KVHAL_LOG_LEVEL"] = "INFO"
+    from vllm import LLM, SamplingParams
+    from vllm.config import KVTransferConfig
+    from vllm.platforms import current_platform
+
+    connector = KVTransferConfig(
+        kv_connector="KVHalConnector", kv_role="kv_both", kv_connector_extra_config=settings
+    )
+    on_host = (
+        {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.1} if current_platform.is_cpu() else {}
+    )
+    llm = LLM(
+        model_name,
+        dtype=_dtype(current_platform.device_type),
+        max_model_len=len(prompt) + _ANSWER_TOKENS,
+        max_num_seqs=1,
+        enforce_eager=True,
+        kv_transfer_config=connector,
+        **on_host,
+    )
+
+    def generate(tokens: list[int], count: int) -> Any:
+        sampling = SamplingParams(max_tokens=count, temperature=0)
+        return llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)[0]
+
+    generate(prompt[:_WARM_UP_TOKENS], 1)
+    engine, answer = llm.llm_engine, None
+    started = time.perf_counter()
+    engine.add_request(
+        "demo", {"prompt_token_ids": prompt}, SamplingParams(max_tokens=_ANSWER_TOKENS, temperature=0)
+    )
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            if answer is None:
+                seconds = time.perf_counter() - started
+            answer = output
+    engine.engine_core.shutdown()
+    assert answer is not None
+    # The engine runs in a process of its own, which reports its restore in the log that both write to.
+    lines = [
+        line for line in (folder / "log").read_text(errors="replace").splitlines() if "Retrieved" in line
+    ]
+    kernel = lines[-1].split()[-2] if lines and lines[-1].endswith("kernel") else None
+    return Reading(seconds, answer.num_cached_tokens or 0, kernel, list(answer.outputs[0].token_ids))
+
+
+def _dtype(device_type: str) -> str:
+    """Most CPUs are slow at 16 bits, where rounding can also tip a near-tied token either way."""
+    return "float32" if device_type == "cpu" else "auto"
+
+
+def read(engine: str, model: str, tokens: int, folder: str) -> dict[str, object]:
+    from transformers import AutoConfig, AutoTokenizer
+
+    try:
+        tokenizer, config = AutoTokenizer.from_pretrained(model), AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot load --model {model}: {error}") from None
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    if tokens + _ANSWER_TOKENS > longest:
+        raise SetupError(f"--tokens is {tokens}, but {model} takes {longest} with its answer; give fewer")
+    prompt = build_prompt(tokenizer, tokens)
+    settings: dict[str, object] = {"disk_path": f"{folder}/tier", "disk_size": None}
+    if load_settings().memory_size is None:
+        settings["memory_size"] = _MEMORY_SIZE
+    if engine == "vllm":
+        reading = read_with_vllm(model, prompt, settings, Path(folder))
+    else:
+        reading = read_with_transformers(model, prompt, settings)
+    answer = tokenizer.decode(reading.answer_ids, skip_special_tokens=True)
+    return {**reading._asdict(), "prompt_tokens": len(prompt), "answer": answer}
+
+
+if __name__ == "__main__":
+    order = json.loads(sys.argv[1])
+    try:
+        outcome = read(**order)
+    except (SetupError, HalError) as error:
+        outcome = {"error": str(error)}
+    Path(order["folder"], "result.json").write_text(json.dumps(outcome))

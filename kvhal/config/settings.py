@@ -1,0 +1,114 @@
+"""The settings. Later sources win: the file, then the environment, then arguments."""
+
+import difflib
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvhal.config import values
+from kvhal.config.yaml_file import read_mapping
+from kvhal.errors import SetupError
+from kvhal.logs import LEVEL_VARIABLE
+
+PREFIX = "KVHAL_"
+FILE_VARIABLE = "KVHAL_CONFIG_FILE"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Sizes are bytes and times seconds. None means off, or chosen to fit the machine."""
+
+    memory_size: int | None = None
+    disk_path: Path | None = None
+    disk_size: int | None = None
+    transfer: str = "auto"
+    platform: str | None = None
+    chunk_tokens: int = 256
+    save_decode: bool = False
+    timeout: float = 10.0
+    namespace: str = ""
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """Where each setting that is not a default came from."""
+
+    @property
+    def shares_entries(self) -> bool:
+        """Whether entries outlive this process, or reach another."""
+        return self.disk_path is not None
+
+
+class Given(NamedTuple):
+    key: str
+    value: object
+    source: str
+    folder: Path
+    """What a relative path starts from."""
+
+
+def _plain(reader: Callable[[object], object]) -> Callable[[object, Path], object]:
+    return lambda value, _folder: reader(value)
+
+
+READERS: Mapping[str, Callable[[object, Path], object]] = {
+    "memory_size": _plain(values.size),
+    "disk_path": values.path,
+    "disk_size": _plain(values.size),
+    "transfer": _plain(values.word),
+    "platform": _plain(values.word),
+    "chunk_tokens": _plain(values.token_count),
+    "save_decode": _plain(values.switch),
+    "timeout": _plain(values.duration),
+    "namespace": _plain(values.text),
+}
+
+
+def load_settings(arguments: Mapping[str, object] | None = None, source: str = "the arguments") -> Settings:
+    """Raises `SetupError` for an unknown key or a bad value. An empty or null value means the default."""
+    chosen: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    given = (Given(key, value, source, Path.cwd()) for key, value in (arguments or {}).items())
+    for key, value, origin, folder in (*_from_file(), *_from_environment(), *given):
+        if key not in READERS:
+            raise SetupError(f"{reprlib.repr(key)} in {origin} is not a setting; {_suggestion(key)}")
+        if value is None or (isinstance(value, str) and not value.strip()):
+            chosen.pop(key, None)
+            sources.pop(key, None)
+            continue
+        try:
+            chosen[key], sources[key] = READERS[key](value, folder), origin
+        except ValueError as error:
+            raise SetupError(f"{key} in {origin} is {reprlib.repr(value)}: {error}") from None
+    if "disk_size" in chosen and "disk_path" not in chosen:
+        raise SetupError(
+            f"disk_size is set in {sources['disk_size']} but disk_path is not; set both, or neither"
+        )
+    return Settings(**chosen, sources=sources)
+
+
+def _from_file() -> Iterator[Given]:
+    if name := os.environ.get(FILE_VARIABLE, "").strip():
+        file = Path(os.path.expanduser(name)).absolute()
+        for key, value in read_mapping(file).items():
+            yield Given(key, value, str(file), file.parent)
+
+
+def _from_environment() -> Iterator[Given]:
+    for variable, value in sorted(os.environ.items()):
+        if (
+            not variable.startswith(PREFIX)
+            or variable in (FILE_VARIABLE, LEVEL_VARIABLE)
+            or not value.strip()
+        ):
+            continue
+        key = variable.removeprefix(PREFIX).lower()
+        # Kubernetes sets KVHAL_PORT, KVHAL_SERVICE_HOST and more for a service that is named kvhal.
+        if key not in READERS and {"port", "service"} & set(key.split("_")):
+            continue
+        yield Given(key, value, f"the variable {variable}", Path.cwd())
+
+
+def _suggestion(key: object) -> str:
+    nearest = difflib.get_close_matches(str(key)[:100].lower(), READERS, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(READERS)}"

@@ -1,0 +1,102 @@
+"""Reads values as people type them. Each reader raises `ValueError` with the cause and the fix."""
+
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+
+_QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*)")
+_SIZE_UNITS = {"b": 1} | {
+    prefix + suffix: (1000 if suffix == "b" else 1024) ** power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix in ("", "i", "ib", "b")
+}
+_TIME_UNITS_MS = {
+    "ms": 1,
+    "s": 1000,
+    "sec": 1000,
+    "seconds": 1000,
+    "m": 60_000,
+    "min": 60_000,
+    "h": 3_600_000,
+}
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_LARGEST_SIZE = 1 << 60
+_LONGEST_TIME_S = 86_400
+_MOST_TOKENS = 1 << 20
+_LONGEST_TEXT = 1024
+
+
+def size(value: object) -> int:
+    """Bytes. `GB` is 10^9; `GiB`, `Gi` and `G` are 2^30."""
+    number, unit = _quantity(value, "8GiB or 500 MB")
+    if unit not in _SIZE_UNITS:
+        raise ValueError(f"{unit!r} is not a unit of size; use B, KiB, MiB, GiB, TiB, or KB, MB, GB, TB")
+    if not 1 <= (size_bytes := int(number * _SIZE_UNITS[unit])) <= _LARGEST_SIZE:
+        raise ValueError("it must be from 1 B to 1024 PiB")
+    return size_bytes
+
+
+def duration(value: object) -> float:
+    """Seconds."""
+    number, unit = _quantity(value, "10s or 500 ms")
+    if unit not in _TIME_UNITS_MS:
+        raise ValueError(f"{unit!r} is not a unit of time; use ms, s, min or h")
+    if not 0 < (seconds := float(number * _TIME_UNITS_MS[unit] / 1000)) <= _LONGEST_TIME_S:
+        raise ValueError("it must be above 0 and at most 24 h")
+    return seconds
+
+
+def token_count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", digits := text(value).strip()) or not 1 <= int(digits) <= _MOST_TOKENS:
+        raise ValueError(f"it must be a whole number from 1 to {_MOST_TOKENS}, such as 256")
+    return int(digits)
+
+
+def switch(value: object) -> bool:
+    if (answer := _SWITCHES.get(word(value))) is None:
+        raise ValueError("it must be true or false")
+    return answer
+
+
+def word(value: object) -> str:
+    """A name from a fixed list, in any letter case."""
+    return text(value).strip().lower()
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError(f"it is a {type(value).__name__}; give a single value")
+    result = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if len(result) > _LONGEST_TEXT or "\0" in result:
+        raise ValueError(f"it must have at most {_LONGEST_TEXT} characters, none of them NUL")
+    return result
+
+
+def path(value: object, base: Path) -> Path:
+    """An absolute path. A relative one is taken from `base`."""
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("it must be a path")
+    if (expanded := os.path.expanduser(text(value).strip())).startswith("~"):
+        raise ValueError("it names a home folder that does not exist; give the full path")
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", expanded):
+        raise ValueError("it is a URL; give a path")
+    return Path(os.path.normpath(base / expanded))
+
+
+def format_size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size_bytes < 1024 or unit == "TiB":
+            break
+        size_bytes /= 1024
+    return f"{size_bytes:.4g} {unit}"
+
+
+def _quantity(value: object, example: str) -> tuple[Decimal, str]:
+    if not (match := _QUANTITY.fullmatch(word(value))):
+        raise ValueError(f"it must be a number and a unit, such as {example}")
+    if not match[2]:
+        raise ValueError(f"it has no unit; write it like {example}")
+    return Decimal(match[1]), match[2]

@@ -1,0 +1,73 @@
+"""Reads a settings file, within limits, leaving every value as the text that was typed."""
+
+from pathlib import Path
+
+import yaml
+
+from kvhal.errors import SetupError
+
+LARGEST_FILE_BYTES = 1 << 20
+_MOST_VALUES = 10_000
+_DEEPEST = 16
+
+
+def read_mapping(file: Path) -> dict[str, object]:
+    """Values are text, None, lists and mappings. UTF-8 and, with a byte-order mark, UTF-16 are read."""
+    try:
+        with open(file, "rb") as stream:
+            data = stream.read(LARGEST_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"cannot read the settings file {file}: {error.strerror}; check the path") from None
+    if len(data) > LARGEST_FILE_BYTES:
+        raise SetupError(f"{file} is over 1 MiB, which no settings file needs; check the path")
+    try:
+        _check_size(data)
+        root = yaml.compose(data, Loader=yaml.SafeLoader)
+        content = None if root is None else _convert(root, [_MOST_VALUES], 0)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise SetupError(f"{file}{line}: {cause}; write one `key: value` on each line") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{file} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
+    except ValueError as error:
+        raise SetupError(f"{file}: {error}") from None
+    if content is not None and not isinstance(content, dict):
+        raise SetupError(
+            f"{file} holds no settings; write one `key: value` on each line, with a space after ':'"
+        )
+    return content or {}
+
+
+def _check_size(data: bytes) -> None:
+    """Before composing, which recurses and takes seconds on a large file."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(data, Loader=yaml.SafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        _check_limits(_MOST_VALUES - count, depth)
+
+
+def _check_limits(values_left: int, depth: int) -> None:
+    if values_left < 0 or depth > _DEEPEST:
+        raise ValueError(
+            f"it has over {_MOST_VALUES} values or {_DEEPEST} levels, counting aliases; write the settings "
+            "out"
+        )
+
+
+def _convert(node: yaml.Node, values_left: list[int], depth: int) -> object:
+    values_left[0] -= 1
+    _check_limits(values_left[0], depth)
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag == "tag:yaml.org,2002:null" else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_convert(item, values_left, depth + 1) for item in node.value]
+    mapping: dict[str, object] = {}
+    for key, value in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise ValueError(f"the key on line {line} is not a name; write `key: value`")
+        if key.value in mapping:
+            raise ValueError(f"{key.value} is set a second time on line {line}; keep one")
+        mapping[key.value] = _convert(value, values_left, depth + 1)
+    return mapping

@@ -1,0 +1,166 @@
+"""Prompt caching for a Hugging Face Transformers model, over the same engine as vLLM's."""
+
+import hashlib
+from collections.abc import Sequence
+from importlib import metadata
+from types import TracebackType
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from kvhal.connectors.model_config import plain, rope_types
+from kvhal.engine.cache import Cache
+from kvhal.engine.fingerprint import fingerprint
+from kvhal.engine.group import Group
+from kvhal.engine.keys import Prompt, canonical
+from kvhal.engine.shard import Result, Shard
+from kvhal.errors import SetupError
+from kvhal.hal import device_of
+
+__all__ = ["PromptCache"]
+
+# Transformers scales these by the length of the whole sequence, so a prefix's KV depends on what follows it.
+_LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
+# With one of these, token ids alone do not determine the KV.
+_OTHER_INPUTS = (
+    "past_key_values",
+    "inputs_embeds",
+    "position_ids",
+    "token_type_ids",
+    "pixel_values",
+    "input_features",
+)
+
+
+class PromptCache:
+    """For a decoder-only text model with full attention, on one device, whose weights no longer change.
+
+    `settings` are those of docs/settings.md. Prompts go one at a time, without padding.
+    """
+
+    def __init__(self, model: Any, **settings: object) -> None:
+        self._model = model
+        self._samples = _sample_kv(model)
+        identity = [
+            *(fingerprint(model.state_dict()), plain(model.config), model.config._attn_implementation),
+            *(metadata.version("transformers"), model.device.type),
+        ]
+        self._identity = hashlib.sha256(canonical(identity)).hexdigest()
+        self.cache = Cache(device_of(self._samples[0]), **settings)
+        self.last_restore: Result | None = None
+        """How the latest `restore` or `generate` went. None if it found nothing."""
+        self._chunk_tokens = self.cache.runtime.settings.chunk_tokens
+        try:
+            self._finder = self._attach(self._allocate(self._chunk_tokens))
+        except BaseException:
+            self.cache.close()
+            raise
+
+    def generate(self, input_ids: torch.Tensor, *, salt: str = "", **options: Any) -> Any:
+        """`model.generate`, restoring what is cached of the prompt before it and storing the rest after."""
+        mask = options.pop("attention_mask", None)
+        if other := [name for name in _OTHER_INPUTS if options.get(name) is not None]:
+            raise ValueError(f"{other[0]} changes the KV of the tokens; call the model's own generate")
+        if mask is not None and not bool(mask.all()):
+            raise ValueError("the prompt is padded; give one prompt, without padding")
+        chosen = options.get("generation_config") or self._model.generation_config
+        if any(
+            (options.get(name, getattr(chosen, name, 1)) or 1) > 1
+            for name in ("num_beams", "num_return_sequences")
+        ):
+            raise ValueError(
+                "several sequences for one prompt are not supported; call the model's own generate"
+            )
+        past = self.restore(input_ids, salt=salt)
+        options |= {"attention_mask": torch.ones_like(input_ids), "past_key_values": past, "use_cache": True}
+        output = self._model.generate(input_ids, **options)
+        self.store(input_ids, past, salt=salt)
+        return output
+
+    def restore(self, input_ids: torch.Tensor, *, salt: str = "") -> Any:
+        """A `DynamicCache` of the prompt's cached start, which may be empty. It never covers the last token."""
+        tokens = _tokens(input_ids)[:-1]
+        past, self.last_restore = DynamicCache(config=self._model.config), None
+        if hit_tokens := self._finder.lookup(Prompt(tokens, salt)):
+            tensors = self._allocate(hit_tokens)
+            blocks = range(hit_tokens // self._chunk_tokens)
+            self.last_restore = (
+                self._attach(tensors).restore(Prompt(tokens[:hit_tokens], salt), blocks).result()
+            )
+            if kept := self.last_restore.tokens:
+                for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+                    past.update(keys[:, :, :kept], values[:, :, :kept], layer)
+        return past
+
+    def store(self, input_ids: torch.Tensor, past_key_values: Any, *, salt: str = "") -> Result | None:
+        """Store the KV that the model computed for `input_ids`. None if they do not fill a chunk."""
+        tokens = _tokens(input_ids)[: past_key_values.get_seq_length()]
+        if not (chunks := len(tokens) // self._chunk_tokens):
+            return None
+        tensors = [tensor.contiguous() for tensor in _tensors(past_key_values)]
+        whole = [tensor[:, :, : chunks * self._chunk_tokens] for tensor in tensors]
+        return self._attach(whole).store(Prompt(tokens, salt), range(chunks)).result()
+
+    def close(self) -> None:
+        self.cache.close()
+
+    def __enter__(self) -> "PromptCache":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _allocate(self, tokens: int) -> list[torch.Tensor]:
+        return [sample.new_empty((1, sample.shape[1], tokens, sample.shape[3])) for sample in self._samples]
+
+    def _attach(self, tensors: Sequence[torch.Tensor]) -> Shard:
+        """Transformers keeps a prompt's KV in one piece, which is viewed here as blocks of one chunk each."""
+        blocks = [tensor[0].detach().unflatten(1, (-1, self._chunk_tokens)) for tensor in tensors]  # type: ignore[no-untyped-call]
+        group = Group(blocks, self._chunk_tokens, block_axis=1)
+        return self.cache.attach(group, model=self._identity, name=self._model.name_or_path)
+
+
+def _tokens(input_ids: torch.Tensor) -> list[int]:
+    if not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2 or len(input_ids) != 1:
+        raise ValueError(
+            f"input_ids has shape {getattr(input_ids, 'shape', None)}; give a tensor of shape (1, tokens)"
+        )
+    return input_ids[0].tolist()
+
+
+def _tensors(past: Any) -> list[torch.Tensor]:
+    return [tensor for layer in past.layers for tensor in (layer.keys, layer.values)]
+
+
+def _sample_kv(model: Any) -> list[torch.Tensor]:
+    """The KV of one token, which shows every layer's shape and dtype. Refuses a model that cannot be cached."""
+    name = type(model).__name__
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise SetupError(f"{name} is not a decoder-only language model; load one with AutoModelForCausalLM")
+    if model.training:
+        raise SetupError(f"{name} is in training mode, where its KV is not repeatable; call eval() first")
+    if getattr(model, "peft_config", None):
+        raise SetupError(
+            f"{name} has adapters, which can be switched unseen; merge them into the weights first"
+        )
+    if scaling := rope_types(plain(model.config)) & _LENGTH_DEPENDENT_ROPE:
+        raise SetupError(
+            f"{name} uses {scaling.pop()} rope, so a prefix's KV depends on what follows; use vLLM"
+        )
+    with torch.no_grad():
+        past = model(
+            torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=True
+        ).past_key_values
+    kinds = {type(layer).__name__ for layer in getattr(past, "layers", [past])}
+    if kinds != {"DynamicLayer"}:
+        raise SetupError(
+            f"{name} has {', '.join(sorted(kinds))} caches, but only full attention is supported; use vLLM"
+        )
+    if len(devices := {str(tensor.device) for tensor in _tensors(past)}) > 1:
+        raise SetupError(
+            f"{name} is spread over {', '.join(sorted(devices))}; put it on one device, or use vLLM"
+        )
+    return _tensors(past)

@@ -1,0 +1,214 @@
+"""vLLM's hooks, handed on to the scheduler's or the worker's half."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
+
+from kvhal.config import Settings, load_settings
+from kvhal.connectors.vllm import versions
+from kvhal.connectors.vllm.messages import Orders, Reports
+from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
+from kvhal.connectors.vllm.scheduler import Scheduler
+from kvhal.connectors.vllm.worker import Worker
+from kvhal.engine.lookup import MEMORY
+from kvhal.errors import SetupError
+from kvhal.logs import show_logs
+
+log = logging.getLogger(__name__)
+
+_HIT_SOURCES = {MEMORY: "host", "disk": "disk"}
+
+
+class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """Loads and saves run beside the model, on streams of their own; no layer ever waits for one."""
+
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        show_logs("INFO")
+        # Both halves make the same checks, so a set-up that cannot work is refused on every rank.
+        _check_engine(vllm_config)
+        self._groups = versions.cached_groups(vllm_config, kv_cache_config)
+        given = load_settings(self._kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config")
+        self._settings = _fit_chunks(given, self._groups)
+        self._beside_other_connectors = _require_recompute(self._kv_transfer_config, role)
+        if role == KVConnectorRole.SCHEDULER:
+            self._scheduler = Scheduler(vllm_config, kv_cache_config, self._groups, self._settings)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
+        if hasattr(self, "_worker"):
+            self._worker.cache.close()
+
+    # The scheduler's side.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._scheduler.saver.block_pool = gpu_block_pool
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.may_load(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.offer(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        sources: dict[Any, int] = {}
+        for tier, tokens in self._scheduler.expected_tiers(request.request_id).items():
+            source = CacheHitSource(_HIT_SOURCES.get(tier, "external_unspecified"))
+            sources[source] = sources.get(source, 0) + tokens
+        return sources
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.orders(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if isinstance(reports := connector_output.kv_connector_worker_meta, Reports):
+            self._scheduler.receive(reports)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(self, request: Any, block_ids: Sequence[list[int]]) -> tuple[bool, None]:
+        return self._scheduler.finish(request, block_ids), None
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_pending_work
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.saver.busy
+
+    def take_events(self) -> Iterable[Any]:
+        return self._scheduler.take_events()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # The worker's side.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        if hasattr(self, "_worker"):
+            raise SetupError(
+                "vLLM allocated its KV cache again, which kvhal cannot follow; restart the engine"
+            )
+        self._worker = Worker(
+            self._vllm_config,
+            self._kv_cache_config,
+            self._groups,
+            self._settings,
+            kv_caches,
+            self._beside_other_connectors,
+        )
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if isinstance(orders := self._connector_metadata, Orders):
+            self._worker.begin_step(orders)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole load has ended."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """All layers are saved in one copy, after the forward pass."""
+
+    def wait_for_save(self) -> None:
+        if isinstance(orders := self._connector_metadata, Orders):
+            self._worker.after_forward(orders)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        return self._worker.take_released(), self._worker.take_loaded().finished
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
+        return KVConnectorTransferResults(self._worker.take_released(), *self._worker.take_loaded())
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_failed_blocks()
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        return self._worker.take_report()
+
+    # Statistics. The scheduler gathers them, so that a token counts once and not once for each rank.
+
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
+        if hasattr(self, "_scheduler"):
+            return self._scheduler.meter.take()
+        return ConnectorStats() if versions.asks_scheduler_for_stats_only_after_workers() else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data=data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: Any,
+        metric_types: Any,
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> PrometheusMetrics:
+        return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _check_engine(config: Any) -> None:
+    parallel = config.parallel_config
+    if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
+        raise SetupError(
+            "kvhal does not support prefill context parallelism; leave out --prefill-context-parallel-size"
+        )
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise SetupError(
+            "with external_launcher each rank has a scheduler of its own, and they would disagree on hits; "
+            "use --distributed-executor-backend mp or ray"
+        )
+    if getattr(getattr(config, "attention_config", None), "use_non_causal", False):
+        raise SetupError(
+            "with non-causal attention a prefix's KV depends on what follows; start without KVHalConnector"
+        )
+
+
+def _fit_chunks(settings: Settings, groups: Sequence[versions.GroupInfo]) -> Settings:
+    unit = math.lcm(*(group.block_tokens for group in groups))
+    # vLLM offers a recurrent state at a block boundary of its own choice, so every one must end a chunk.
+    tokens = unit if any(group.recurrent for group in groups) else -(-settings.chunk_tokens // unit) * unit
+    if tokens != settings.chunk_tokens:
+        log.info("Chunks have %d tokens, not %d, to fit vLLM's blocks", tokens, settings.chunk_tokens)
+    return dataclasses.replace(settings, chunk_tokens=tokens)
+
+
+def _require_recompute(transfer_config: Any, role: KVConnectorRole) -> bool:
+    """Make vLLM recompute a failed load. Returns whether this connector runs inside another.
+
+    The scheduler reads the policy just after it builds the connector. Inside MultiConnector ours is a copy, and
+    only a worker can see the one that counts.
+    """
+    current = get_current_vllm_config_or_none()
+    outer = current.kv_transfer_config if current is not None else None
+    nested = outer is not None and outer.kv_connector != transfer_config.kv_connector
+    if nested and outer is not None and outer.kv_load_failure_policy != "recompute":
+        raise SetupError(
+            f'inside {outer.kv_connector} a failed load would fail its request; add "kv_load_failure_policy": '
+            f'"recompute" beside "kv_connector": "{outer.kv_connector}"'
+        )
+    if role == KVConnectorRole.SCHEDULER and transfer_config.kv_load_failure_policy != "recompute":
+        log.info("Setting kv_load_failure_policy to recompute, so that a cache fault never fails a request")
+        transfer_config.kv_load_failure_policy = "recompute"
+    return nested

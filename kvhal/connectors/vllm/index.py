@@ -1,0 +1,84 @@
+"""The scheduler's view of the cache: a mirror of each rank's memory, and the tiers that it can ask itself."""
+
+import socket
+from collections.abc import Sequence
+from functools import partial
+
+from kvhal.config import Settings
+from kvhal.connectors.vllm.messages import Hello, RankReport
+from kvhal.engine.lookup import MEMORY, Hit, Locate, find_hit, locate
+from kvhal.engine.space import Space
+from kvhal.stats import Stats
+from kvhal.tiers.guard import GuardedTier, open_tiers
+
+
+class Index:
+    """Only `update` changes it, from the scheduler's thread; look-ups may run on others."""
+
+    def __init__(self, settings: Settings, ranks: int, stats: Stats) -> None:
+        self.tiers = open_tiers(settings, stats)
+        self.hellos: dict[int, Hello] = {}
+        self.ranks = ranks
+        self._memories: dict[int, set[bytes]] = {}
+        self._host = socket.gethostname()
+
+    @property
+    def complete(self) -> bool:
+        return len(self.hellos) == self.ranks
+
+    def update(self, report: RankReport) -> None:
+        memory = self._memories.setdefault(report.rank, set())
+        if report.hello is not None:
+            self.hellos[report.rank] = report.hello
+        for (tier, key), held in report.changes.items():
+            if tier == MEMORY:
+                (memory.add if held else memory.discard)(key)
+
+    def space(self, group: int) -> Space:
+        """Any rank's: they agree on which tokens and blocks a record covers."""
+        return next(hello.spaces[group] for hello in self.hellos.values() if group in hello.spaces)
+
+    def in_every_memory(self, group: int, chunk_hash: bytes) -> bool:
+        return all(
+            hello.spaces[group].key(chunk_hash) in self._memories[rank]
+            for rank, hello in self.hellos.items()
+            if group in hello.spaces
+        )
+
+    def find_in_memory(self, hashes: Sequence[bytes], start_token: int) -> Hit:
+        """Never blocks."""
+        return self._find(hashes, start_token, [])
+
+    def find(self, hashes: Sequence[bytes], start_token: int) -> Hit:
+        """Waits for the tiers."""
+        return self._find(hashes, start_token, self.tiers)
+
+    def close(self) -> None:
+        for tier in self.tiers:
+            tier.close()
+
+    def _find(self, hashes: Sequence[bytes], start_token: int, tiers: list[GuardedTier]) -> Hit:
+        # The disk of another host cannot be asked. All ranks store alike, so it is taken to hold what this
+        # host's does; if it does not, the load fails and the prompt is recomputed.
+        near = {rank for rank, hello in self.hellos.items() if hello.host == self._host} or set(self.hellos)
+        unseen = next((tier.name for tier in tiers if tier.tier.host_local), None)
+        seen_groups = {group for rank in near for group in self.hellos[rank].spaces}
+        memories: dict[Space, list[set[bytes]]] = {}
+        assumed: list[tuple[Space, Locate]] = []
+        for rank, hello in self.hellos.items():
+            for group, space in hello.spaces.items():
+                if unseen is None or rank in near or group not in seen_groups:
+                    memories.setdefault(space, []).append(self._memories[rank])
+                else:
+                    assumed.append((space, partial(_assume, self._memories[rank], unseen)))
+        asked = [(space, partial(_ask, replicas, tiers)) for space, replicas in memories.items()]
+        return find_hit([*asked, *assumed], hashes, start_token)
+
+
+def _ask(replicas: list[set[bytes]], tiers: list[GuardedTier], keys: Sequence[bytes]) -> list[str | None]:
+    held = set(keys).intersection(*replicas)
+    return locate(keys, (key in held for key in keys), tiers)
+
+
+def _assume(memory: set[bytes], tier: str, keys: Sequence[bytes]) -> list[str]:
+    return [MEMORY if key in memory else tier for key in keys]

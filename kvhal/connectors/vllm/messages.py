@@ -1,0 +1,74 @@
+"""What the scheduler and the workers tell each other, inside vLLM's own step messages."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+
+from kvhal.engine.shard import Result
+from kvhal.engine.space import Space
+from kvhal.engine.transfer import Job
+
+
+@dataclass(frozen=True)
+class Load:
+    request_id: str
+    start_token: int
+    job: Job | None
+    """None if it cannot be done; the workers then report `block_ids` as failed at once."""
+    block_ids: list[int]
+    """The first group's, from `start_token` to the end of the hit."""
+
+
+@dataclass(frozen=True)
+class Save:
+    number: int
+    request_id: str
+    job: Job
+
+
+@dataclass
+class Orders(KVConnectorMetadata):  # type: ignore[misc]
+    """A move's group is its position among `versions.cached_groups`."""
+
+    loads: list[Load] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    released: list[str] = field(default_factory=list)
+    """Finished requests whose blocks were held back, to be reported as sent."""
+    computes: bool = False
+    """Whether the step has a forward pass, which its saves must follow."""
+    finish_saves: bool = False
+    """Within this step, because there may be no other."""
+    wants_hello: bool = False
+    echo: int | None = None
+
+
+@dataclass(frozen=True)
+class Hello:
+    """What only a worker knows."""
+
+    host: str
+    spaces: dict[int, Space]
+    """By group. A pipeline stage may lack some."""
+    beside_other_connectors: bool
+
+
+@dataclass
+class RankReport:
+    rank: int
+    hello: Hello | None = None
+    echo: int | None = None
+    changes: dict[tuple[str, bytes], bool] = field(default_factory=dict)
+    """Whether a tier now holds a key."""
+    loads: dict[str, Result] = field(default_factory=dict)
+    saves: dict[int, Result] = field(default_factory=dict)
+    stats: Counter[str] | None = None
+    """All of the rank's figures, if any has changed."""
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    ranks: list[RankReport]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.ranks + other.ranks)

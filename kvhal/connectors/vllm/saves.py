@@ -1,0 +1,115 @@
+"""Decides what to save, and keeps a save's device blocks from being reused until every rank is done."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.messages import Save
+from kvhal.connectors.vllm.search import Tracked
+from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
+from kvhal.engine.shard import Result, Stamps
+from kvhal.engine.space import Move
+from kvhal.engine.transfer import Job
+from kvhal.stats import Stats
+
+# No new save starts while saves hold this share of the device's blocks.
+_PINNED_SHARE = 4
+
+
+@dataclass
+class _InFlight:
+    request_id: str
+    blocks: list[Any]
+    chunks: int
+    results: list[Result] = field(default_factory=list)
+
+
+class Saver:
+    def __init__(self, groups: Sequence[GroupInfo], index: Index, stamps: Stamps, stats: Stats) -> None:
+        self.block_pool: Any = None
+        self.unsent: list[Save] = []
+        self._groups = groups
+        self._index = index
+        self._stamps = stamps
+        self._stats = stats
+        self._numbers = itertools.count()
+        self._in_flight: dict[int, _InFlight] = {}
+        self._pinned_blocks = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
+    def full(self) -> bool:
+        return bool(self._pinned_blocks * _PINNED_SHARE >= self.block_pool.num_gpu_blocks)
+
+    def busy_with(self, request_id: str) -> bool:
+        return any(save.request_id == request_id for save in self._in_flight.values())
+
+    def attention_moves(
+        self, tracked: Tracked, hashes: Sequence[bytes], tables: Sequence[Sequence[int]]
+    ) -> list[Move]:
+        """The chunks not yet considered, as far as the request still holds them and some rank lacks them."""
+        moves = []
+        for group, info in enumerate(self._groups):
+            if info.recurrent:  # Its table does not say which block holds which state.
+                continue
+            space = self._index.space(group)
+            for chunk in range(tracked.saved_chunks, len(hashes)):
+                ids = space.blocks_to_store(tables[info.index], chunk)
+                if ids and NULL_BLOCK not in ids and self._wanted(tracked, hashes, group, chunk):
+                    moves.append(Move(group, chunk, ids))
+        return moves
+
+    def state_moves(
+        self, tracked: Tracked, hashes: Sequence[bytes], offers: Iterable[tuple[int, int, int]]
+    ) -> list[Move]:
+        positions = {info.index: group for group, info in enumerate(self._groups)}
+        moves = {}
+        for vllm_group, block_id, tokens in offers:
+            group = positions[vllm_group]
+            chunks, partial = divmod(tokens, self._index.space(group).chunk_tokens)
+            if not partial and 0 < chunks <= len(hashes) and self._wanted(tracked, hashes, group, chunks - 1):
+                moves[group, chunks] = Move(group, chunks - 1, [block_id])
+        return list(moves.values())
+
+    def start(self, request_id: str, hashes: Sequence[bytes], moves: list[Move]) -> None:
+        """With no moves, the prefix is only marked as used."""
+        moves.sort(key=lambda move: move.chunk)
+        save = Save(next(self._numbers), request_id, Job(hashes, moves, self._stamps.next(len(hashes))))
+        self.unsent.append(save)
+        if moves:
+            blocks = [self.block_pool.blocks[block] for move in moves for block in move.block_ids]
+            self.block_pool.touch(blocks)
+            self._pinned_blocks += len(blocks)
+            self._in_flight[save.number] = _InFlight(request_id, blocks, len({move.chunk for move in moves}))
+
+    def drop(self, moves: Sequence[Move]) -> None:
+        chunks = len({move.chunk for move in moves})
+        self._stats.add("dropped_tokens.backlog", chunks * self._index.space(0).chunk_tokens)
+
+    def report(self, number: int, result: Result) -> None:
+        if (save := self._in_flight.get(number)) is None:
+            return
+        save.results.append(result)
+        if len(save.results) < self._index.ranks:
+            return
+        del self._in_flight[number]
+        self._pinned_blocks -= len(save.blocks)
+        self.block_pool.free_blocks(reversed(save.blocks))  # The end of a prompt is reused first.
+        failed = [result for result in save.results if result.failure]
+        stored = (
+            min(result.tokens for result in failed)
+            if failed
+            else max(result.tokens for result in save.results)
+        )
+        self._stats.add("stored_tokens", stored)
+        if failed:
+            asked = save.chunks * self._index.space(0).chunk_tokens
+            self._stats.add(f"dropped_tokens.{failed[0].failure}", asked - stored)
+
+    def _wanted(self, tracked: Tracked, hashes: Sequence[bytes], group: int, chunk: int) -> bool:
+        return chunk not in tracked.loaded_chunks and not self._index.in_every_memory(group, hashes[chunk])

@@ -1,0 +1,150 @@
+"""Looks requests up without holding the scheduler's thread."""
+
+import dataclasses
+import logging
+import secrets
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.prompts import Describer
+from kvhal.engine.keys import Prompt, chunk_hashes
+from kvhal.engine.lookup import Hit
+from kvhal.workers import Workers
+
+log = logging.getLogger(__name__)
+
+# A request that is put off waits for a whole engine step, and a local disk answers much sooner than that.
+# So the scheduler lingers for answers, but for at most this long in one step.
+_LINGER_S = 0.001
+# A request that waits for room is looked up again this often, in the background.
+_REFRESH_S = 0.5
+_THREADS = 4
+
+
+@dataclass(eq=False)
+class Tracked:
+    """What the connector knows of one request."""
+
+    request: Any
+    description: "Future[Prompt | None] | None" = None
+    hashes: list[bytes] = field(default_factory=list)
+    first_asked: float | None = None
+    """When the scheduler first asked for an answer that it has not yet had."""
+    search: "Future[Hit] | None" = None
+    searched_at: float = 0.0
+    searched_from: int = 0
+    hit: Hit | None = None
+    ceiling_chunks: int | None = None
+    """After a failed load, no hit may reach the chunk that failed."""
+    offer_start: int = 0
+    counted: bool = False
+    loaded_chunks: range = range(0)
+    saved_chunks: int = 0
+
+    @property
+    def prompt(self) -> Prompt | None:
+        """None until it is known, and for a request that bypasses the cache."""
+        if self.description is None or not self.description.done():
+            return None
+        return self.description.result()
+
+    def forget_search(self) -> None:
+        self.search = self.hit = self.first_asked = None
+
+
+class Searcher:
+    def __init__(self, index: Index, chunk_tokens: int, lookahead_tokens: int, timeout_s: float) -> None:
+        self._epoch = ""
+        self._index = index
+        self._chunk_tokens = chunk_tokens
+        self._lookahead_tokens = lookahead_tokens
+        self._timeout_s = timeout_s
+        self._describer = Describer()
+        self._describing = Workers("kvhal-describe", 1)
+        self._searching = Workers("kvhal-search", _THREADS)
+        self._linger_s = _LINGER_S
+
+    def new_epoch(self) -> None:
+        """From now on, form keys that no engine has formed before."""
+        self._epoch = secrets.token_hex(16)
+
+    def new_step(self) -> None:
+        self._linger_s = _LINGER_S
+
+    def hashes(self, tracked: Tracked, tokens: int) -> list[bytes]:
+        """Those of the chunks that the request's first `tokens` tokens determine."""
+        wanted = max(tokens - self._lookahead_tokens, 0) // self._chunk_tokens
+        if (prompt := tracked.prompt) is None:
+            return []
+        if len(tracked.hashes) < wanted:
+            prompt = dataclasses.replace(prompt, tokens=tracked.request.all_token_ids[:tokens])
+            tracked.hashes = chunk_hashes(prompt, self._chunk_tokens, self._lookahead_tokens, tracked.hashes)
+        return tracked.hashes[:wanted]
+
+    def find(self, tracked: Tracked, start_token: int, *, loads: bool) -> Hit | None:
+        """None to be asked again later. After the time-out, the answer is what is known by then."""
+        request, now = tracked.request, time.monotonic()
+        if tracked.first_asked is None:
+            tracked.first_asked = now
+        overdue = now - tracked.first_asked >= self._timeout_s
+        if tracked.description is None:
+            tracked.description = self._describe(request)
+        if request.num_tokens < self._chunk_tokens:
+            return Hit()
+        if not (self._linger_for(tracked.description) and self._index.complete):
+            return Hit() if overdue else None
+        # The last token is always computed: its logits are the answer.
+        last_chunk = (request.num_tokens - 1) // self._chunk_tokens
+        hashes = self.hashes(tracked, request.num_tokens)[:last_chunk][: tracked.ceiling_chunks]
+        if not loads or len(hashes) * self._chunk_tokens <= start_token:
+            return Hit()
+        if (
+            start_token < tracked.searched_from
+        ):  # The earlier answer relied on blocks that the device has lost.
+            tracked.search = tracked.hit = None
+        if tracked.search is None and (tracked.hit is None or now - tracked.searched_at > _REFRESH_S):
+            tracked.searched_at, tracked.searched_from = now, start_token
+            in_memory = self._index.find_in_memory(hashes, start_token)
+            if in_memory.chunks == len(hashes) or not any(tier.readable for tier in self._index.tiers):
+                tracked.hit = in_memory
+            else:
+                tracked.search = self._searching.submit(lambda: self._index.find(hashes, start_token))
+        if (search := tracked.search) is not None and (
+            search.done() if tracked.hit else self._linger_for(search)
+        ):
+            tracked.hit, tracked.search = search.result(), None
+        if tracked.hit is None and overdue:
+            tracked.hit = self._index.find_in_memory(hashes, start_token)
+        if tracked.hit is not None:
+            tracked.first_asked = None
+        return tracked.hit
+
+    def close(self) -> None:
+        self._describing.close()
+        self._searching.close()
+
+    def _describe(self, request: Any) -> "Future[Prompt | None]":
+        epoch = self._epoch
+
+        def describe() -> Prompt | None:
+            try:
+                return self._describer.describe(request, epoch, self._chunk_tokens)
+            except Exception:
+                log.exception("Request %r bypasses the cache", request.request_id)
+                return None
+
+        if self._describer.slow(request):
+            return self._describing.submit(describe)
+        described: Future[Prompt | None] = Future()
+        described.set_result(describe())
+        return described
+
+    def _linger_for(self, future: "Future[Any]") -> bool:
+        if not future.done() and self._linger_s > 0:
+            started = time.monotonic()
+            wait([future], self._linger_s)
+            self._linger_s -= time.monotonic() - started
+        return future.done()

@@ -1,0 +1,222 @@
+"""Everything that differs between vLLM releases. It asks for features, so a release in between works too."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from kvhal.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+TESTED = ((0, 23), (0, 32), (0, 35))
+NULL_BLOCK = 0
+"""What a block table holds where the request keeps nothing."""
+
+# By the vLLM class that allocates a group's blocks: a manager since 0.35, a spec before.
+_FULL = {"FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec", "TQFullAttentionSpec"}
+_WINDOW = {"SlidingWindowManager", "SlidingWindowSpec", "SlidingWindowMLASpec"}
+_STATE = {"MambaManager", "MambaSpec"}
+_NO_CACHE = {"EncoderOnlyAttentionSpec"}
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    """One of vLLM's KV cache groups."""
+
+    index: int
+    specs: dict[str, Any]
+    """By layer name. On a worker, the layers of its pipeline stage."""
+    block_tokens: int
+    window_tokens: int | None
+    recurrent: bool
+
+
+@functools.cache
+def require_supported() -> None:
+    check_release(installed_version())
+
+
+def installed_version() -> str:
+    try:
+        return metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise SetupError("vLLM is not installed here; install it, or use kvhal's Python API") from None
+
+
+def check_release(version: str) -> None:
+    tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED)
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        parsed = None
+    # A source build without its tags calls itself 0.1.devN, whatever it is.
+    if (
+        parsed
+        and parsed.release[:2] < TESTED[0]
+        and not (parsed.release[:2] == (0, 1) and parsed.is_devrelease)
+    ):
+        raise SetupError(
+            f"vLLM {version} is not supported: it cannot recompute a load that fails. Use one of {tested}."
+        )
+    if not parsed or parsed.release[:2] not in TESTED:
+        log.warning("kvhal is tested with vLLM %s; this is %s, which it expects to work too", tested, version)
+
+
+def _base_has(name: str) -> bool:
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    return hasattr(KVConnectorBase_V1, name)
+
+
+def fails_loads_by_request() -> bool:
+    """Otherwise only by block, which vLLM can recover from only with one group that keeps every block."""
+    return _base_has("get_transfer_results")
+
+
+def steps_for_pending_saves() -> bool:
+    """Otherwise an idle engine steps only while a finished request's blocks are held back."""
+    return _base_has("has_pending_push_work")
+
+
+def asks_scheduler_for_stats_only_after_workers() -> bool:
+    return not steps_for_pending_saves()
+
+
+def cached_groups(config: Any, kv_cache_config: Any) -> list[GroupInfo]:
+    """The groups that a hit restores. Raises `SetupError` for a model that could not be restored exactly."""
+    found = [_group(config, index, group) for index, group in enumerate(kv_cache_config.kv_cache_groups)]
+    groups = [group for group in found if group is not None]
+    if not groups:
+        raise SetupError("this model keeps no KV cache; start it without KVHalConnector")
+    if (len(found) > 1 or groups[0].window_tokens) and not fails_loads_by_request():
+        raise SetupError(
+            f"vLLM {installed_version()} cannot recompute a failed load of a model with several KV cache "
+            "groups "
+            "or a sliding window; use vLLM 0.32 or later (or, for a mix of full and sliding-window layers, "
+            "--disable-hybrid-kv-cache-manager)"
+        )
+    return groups
+
+
+def _group(config: Any, index: int, group: Any) -> GroupInfo | None:
+    if hasattr(group, "manager_config"):
+        specs, allocator, kind = dict(group.kv_cache_specs), group, group.manager_cls
+    else:
+        by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", None)
+        specs = {name: by_layer[name] for name in group.layer_names if name in by_layer} if by_layer else {}
+        allocator = next(iter(by_layer.values())) if by_layer else group.kv_cache_spec
+        specs, kind = specs or dict.fromkeys(group.layer_names, allocator), type(allocator)
+    # A platform's subclass allocates like the vLLM class that it extends.
+    name = next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("vllm."))
+    if name in _NO_CACHE:
+        return None
+    where = f"KV cache group {index} ({name}, such as layer {next(iter(specs), 'none on this rank')})"
+    if name not in _FULL | _WINDOW | _STATE or not getattr(group, "enable_kv_transfer", True):
+        raise SetupError(
+            f"{where} is of a kind that kvhal cannot restore; start without KVHalConnector or, if its "
+            "layers can run as full attention, with --disable-hybrid-kv-cache-manager"
+        )
+    if getattr(group, "host_resident", False) or any(
+        getattr(spec, "non_causal", False) for spec in specs.values()
+    ):
+        raise SetupError(
+            f"{where} is held on the host or attends to later tokens; start without KVHalConnector"
+        )
+    if name in _STATE and not _keeps_boundary_states(config):
+        raise SetupError(f"{where} keeps no state at block boundaries; start with --enable-prefix-caching")
+    if not getattr(allocator, "prefix_cacheable", True):
+        raise SetupError(f"{where} is left out of vLLM's own prefix cache; start without KVHalConnector")
+    window_tokens = 1 if name in _STATE else _window_reach(allocator) if name in _WINDOW else None
+    sharded = getattr(allocator, "dcp_sharded", name not in _STATE)
+    spread = config.parallel_config.decode_context_parallel_size if sharded else 1
+    return GroupInfo(index, specs, allocator.block_size * spread, window_tokens, name in _STATE)
+
+
+def _keeps_boundary_states(config: Any) -> bool:
+    cache = config.cache_config
+    return bool(cache.enable_prefix_caching) and getattr(cache, "mamba_cache_mode", "align") == "align"
+
+
+def _window_reach(allocator: Any) -> int:
+    reach = getattr(allocator, "sliding_window_reach", None)
+    if reach is None:
+        reach = allocator.sliding_window - 1 + getattr(allocator, "extra_retained_tokens", 0)
+    return max(int(reach), 1)
+
+
+def lookahead_tokens(config: Any) -> int:
+    """How many later tokens a draft layer's KV depends on."""
+    if lookahead := getattr(config, "num_hash_lookahead_tokens", 0):
+        return int(lookahead)
+    speculative = config.speculative_config
+    if speculative is None or not speculative.use_eagle():
+        return 0
+    return int(speculative.num_speculative_tokens) if speculative.method == "mtp" else 1
+
+
+def replicas(config: Any, kv_cache_config: Any) -> int:
+    """How many consecutive tensor-parallel ranks hold the same KV."""
+    if hasattr(kv_cache_config, "kv_tp_replicas"):
+        return int(kv_cache_config.kv_tp_replicas)
+    parallel, model = config.parallel_config, config.model_config
+    if parallel.decode_context_parallel_size > 1 or config.speculative_config is not None:
+        return 1
+    return int(
+        max(1, parallel.tensor_parallel_size // (1 if model.use_mla else model.get_total_num_kv_heads()))
+    )
+
+
+def boundary_states(scheduler_output: Any) -> dict[str, list[tuple[int, int, int]]]:
+    """For each request, the (group, block, tokens) of the recurrent states that this step completes."""
+    state = getattr(scheduler_output, "kv_connector_block_state", None)
+    return state.boundary_state_offloads if state is not None else {}
+
+
+class BlockTables:
+    """The block ids of the requests in a step, by vLLM's group. Older releases only announce additions."""
+
+    def __init__(self) -> None:
+        self._announced: dict[str, list[list[int]]] = {}
+
+    def of_step(self, scheduler_output: Any) -> Callable[[str], Sequence[Sequence[int]]]:
+        if (state := getattr(scheduler_output, "kv_connector_block_state", None)) is not None:
+            return state.get_block_ids  # type: ignore[no-any-return]
+        for request_id in scheduler_output.finished_req_ids:
+            self._announced.pop(request_id, None)
+        for new in scheduler_output.scheduled_new_reqs:
+            self._announced[new.req_id] = [list(ids) for ids in new.block_ids]
+        running = scheduler_output.scheduled_cached_reqs
+        for request_id, added in zip(running.req_ids, running.new_block_ids, strict=True):
+            if request_id in running.resumed_req_ids:
+                self._announced[request_id] = [list(ids) for ids in added]
+            elif added is not None:
+                for table, ids in zip(self._announced[request_id], added, strict=True):
+                    table += ids
+        return self._announced.__getitem__
+
+
+def event_fields(request: Any, start_token: int, end_token: int, block_tokens: int) -> dict[str, object]:
+    """The part of a `BlockStored` event that says what else, beside tokens, is in the blocks' hashes."""
+    from vllm.v1.core import kv_cache_utils
+
+    starts = range(start_token, end_token, block_tokens)
+    keys = [
+        kv_cache_utils.generate_block_hash_extra_keys(request, at, at + block_tokens, 0)[0] for at in starts
+    ]
+    lora = request.lora_request
+    return {
+        "extra_keys": getattr(kv_cache_utils, "to_event_extra_keys", list)(keys),
+        "lora_id": lora.adapter_id if lora else None,
+        "lora_name": lora.name if lora else None,
+    }
+
+
+def may_load_synchronously(scheduler_output: Any) -> bool:
+    if hasattr(scheduler_output, "has_sync_kv_loads"):
+        return bool(scheduler_output.has_sync_kv_loads)
+    return bool(scheduler_output.scheduled_new_reqs or scheduler_output.scheduled_cached_reqs.resumed_req_ids)

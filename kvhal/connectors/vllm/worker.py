@@ -1,0 +1,158 @@
+"""The connector's half in each rank: it owns the cache and runs the scheduler's orders."""
+
+import dataclasses
+import socket
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+from kvhal.config import Settings
+from kvhal.connectors.vllm import versions
+from kvhal.connectors.vllm.identity import model_identity, shard_name
+from kvhal.connectors.vllm.layouts import build_group
+from kvhal.connectors.vllm.messages import Hello, Load, Orders, RankReport, Reports
+from kvhal.engine.cache import Cache
+from kvhal.engine.shard import Result
+from kvhal.engine.transfer import Job
+from kvhal.errors import SetupError
+from kvhal.hal import device_of
+
+# A save holds device blocks, so it waits only this long for pool room or for a slow tier.
+_SAVE_PATIENCE_S = 1.0
+
+
+class Loaded(NamedTuple):
+    finished: set[str]
+    failed: set[str]
+
+
+class Worker:
+    def __init__(
+        self,
+        config: Any,
+        kv_cache_config: Any,
+        groups: Sequence[versions.GroupInfo],
+        settings: Settings,
+        kv_caches: Mapping[str, object],
+        beside_other_connectors: bool,
+    ) -> None:
+        mine = {group: info for group, info in enumerate(groups) if info.specs}
+        if not mine:
+            raise SetupError("a pipeline stage has no layer with a KV cache; divide the layers another way")
+        built = [build_group(info, kv_caches, kv_cache_config.num_blocks) for info in mine.values()]
+        device = device_of(built[0].table.pages[0].memory)
+        if settings.platform is not None and not settings.platform.startswith(device.platform):
+            raise SetupError(
+                f"platform is {settings.platform}, but vLLM's KV is on {device}; leave platform out"
+            )
+        model = model_identity(config, list(mine.values()), device, settings)
+        parallel = config.parallel_config
+        self.cache = Cache.for_rank(device, settings, _ranks_on_host(parallel))
+        try:
+            shard = shard_name(config, versions.replicas(config, kv_cache_config))
+            self._shard = self.cache.attach(built, model=model, shard=shard, name=config.model_config.model)
+        except BaseException:
+            self.cache.close()
+            raise
+        self._hello = Hello(
+            socket.gethostname(), dict(zip(mine, self._shard.spaces, strict=True)), beside_other_connectors
+        )
+        self._own_group = {group: own for own, group in enumerate(mine)}
+        self._by_block = len(kv_cache_config.kv_cache_groups) == 1 and groups[0].window_tokens is None
+        self._report = RankReport(parallel.rank)
+        self._reported_stats = Counter[str]()
+        self._changes_lock = threading.Lock()
+        self._loads: dict[str, tuple[Load, Future[Result]]] = {}
+        self._saves: dict[int, Future[Result]] = {}
+        self._released: set[str] = set()
+        self._failed_blocks: set[int] = set()
+        self.cache.runtime.storage.watch(self._note_change)
+
+    def begin_step(self, orders: Orders) -> None:
+        self._released.update(orders.released)
+        if orders.wants_hello:
+            self._report.hello = self._hello
+        if orders.echo is not None:
+            self._report.echo = orders.echo
+        if orders.loads:
+            # Queued work may still read, or zero, the blocks that were just handed to these requests.
+            after = self.cache.runtime.device.current_stream().record()
+            for load in orders.loads:
+                if load.job is None:
+                    future: Future[Result] = Future()
+                    future.set_result(Result(load.start_token, "missing", load.start_token, {}, 0, 0.0, None))
+                else:
+                    future = self._shard.run_restore(
+                        self._own(load.job), load.start_token, after, _label(load.request_id)
+                    )
+                self._loads[load.request_id] = load, future
+        if not orders.computes:
+            self._start_saves(orders)
+
+    def after_forward(self, orders: Orders) -> None:
+        if orders.computes:
+            self._start_saves(orders)
+
+    def take_loaded(self) -> Loaded:
+        loaded = Loaded(set(), set())
+        for request_id in [request_id for request_id, (_, future) in self._loads.items() if future.done()]:
+            load, future = self._loads.pop(request_id)
+            result = self._report.loads[request_id] = future.result()
+            loaded.finished.add(request_id)
+            if result.failure and self._by_block:
+                good_blocks = (result.tokens - load.start_token) // self._shard.spaces[0].block_tokens
+                self._failed_blocks.update(load.block_ids[good_blocks:])
+            elif result.failure:
+                loaded.failed.add(request_id)
+        return loaded
+
+    def take_failed_blocks(self) -> set[int]:
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
+
+    def take_released(self) -> set[str]:
+        released, self._released = self._released, set()
+        return released
+
+    def take_report(self) -> Reports | None:
+        # Saves first: what a finished save put in memory is then among the changes taken below.
+        for number in [number for number, future in self._saves.items() if future.done()]:
+            self._report.saves[number] = self._saves.pop(number).result()
+        if (stats := self.cache.stats()).items() != self._reported_stats.items():
+            self._report.stats = self._reported_stats = stats
+        with self._changes_lock:
+            report, self._report = self._report, RankReport(self._report.rank)
+            return None if report == self._report else Reports([report])
+
+    def _start_saves(self, orders: Orders) -> None:
+        if not orders.saves:
+            return
+        after = self.cache.runtime.device.current_stream().record()
+        for save in orders.saves:
+            future = self._shard.run_store(
+                self._own(save.job), after, _SAVE_PATIENCE_S, _label(save.request_id)
+            )
+            if save.job.moves:
+                self._saves[save.number] = future
+        if orders.finish_saves:
+            wait(self._saves.values())
+
+    def _own(self, job: Job) -> Job:
+        own = self._own_group
+        moves = [move._replace(group=own[move.group]) for move in job.moves if move.group in own]
+        return dataclasses.replace(job, moves=moves)
+
+    def _note_change(self, tier: str, key: bytes, held: bool) -> None:
+        with self._changes_lock:
+            self._report.changes[tier, key] = held
+
+
+def _label(request_id: str) -> str:
+    return f"Request {request_id!r}: "
+
+
+def _ranks_on_host(parallel: Any) -> int:
+    engines = max(getattr(parallel, "data_parallel_size_local", 1) or 1, 1)
+    return int(parallel.local_world_size * engines)

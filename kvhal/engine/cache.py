@@ -1,0 +1,118 @@
+"""The cache: host memory and the tiers below it, for the KV of one device."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from types import TracebackType
+
+from kvhal.config import Settings, load_settings
+from kvhal.config.values import format_size
+from kvhal.engine.group import Group
+from kvhal.engine.keys import canonical
+from kvhal.engine.runtime import Runtime
+from kvhal.engine.shard import Shard, Stamps
+from kvhal.engine.space import Space
+from kvhal.errors import SetupError
+from kvhal.hal import SKIP, CopyPlan, Device, Direction, open_device
+
+_LONGEST_NAME = 100  # Even with every character escaped, a record's header holds the description.
+
+
+class Cache:
+    """`settings` are those of docs/settings.md, and win over the file and the environment."""
+
+    def __init__(self, device: Device | None = None, **settings: object) -> None:
+        loaded = load_settings(settings)
+        self._start(device or open_device(loaded.platform), loaded, 1)
+
+    @classmethod
+    def for_rank(cls, device: Device, settings: Settings, ranks_on_host: int) -> "Cache":
+        """For connectors: one of several ranks that divide `memory_size` between them."""
+        cache = cls.__new__(cls)
+        cache._start(device, settings, ranks_on_host)
+        return cache
+
+    def _start(self, device: Device, settings: Settings, ranks_on_host: int) -> None:
+        self.runtime = Runtime(device, settings, ranks_on_host)
+        self._stamps = Stamps()
+
+    def attach(
+        self, groups: Group | Sequence[Group], *, model: str, shard: str = "", name: str = ""
+    ) -> Shard:
+        """Make the groups' memory the source and target of stores and restores.
+
+        `model` must change whenever the same tokens would give other bytes: see `fingerprint`. `shard` says
+        which part of the KV this rank holds; ranks that hold the same bytes give the same one. `name` is only
+        a label, for people who inspect the records.
+        """
+        groups = [groups] if isinstance(groups, Group) else list(groups)
+        if not groups or not all(isinstance(group, Group) for group in groups):
+            raise SetupError("attach takes a Group, or a list of them; wrap the KV tensors in one")
+        if not (isinstance(model, str) and model and isinstance(shard, str)):
+            raise SetupError(
+                f"model is {model!r} and shard {shard!r}; give text, with a model that is not empty"
+            )
+        settings = self.runtime.settings
+        unit = math.lcm(*(group.block_tokens for group in groups))
+        chunk_tokens = -(-settings.chunk_tokens // unit) * unit
+        spaces = []
+        for index, group in enumerate(groups):
+            identity: dict[str, object] = {
+                "model": model,
+                "namespace": settings.namespace,
+                "shard": shard,
+                "group": index,
+            }
+            identity |= {"groups": len(groups), "chunk_tokens": chunk_tokens, "layout": group.layout}
+            words: dict[str, object] = {
+                "model": (name or model)[-_LONGEST_NAME:],
+                "shard": shard[:_LONGEST_NAME],
+                "group": index,
+            }
+            words |= {"namespace": settings.namespace[:_LONGEST_NAME], "dtypes": group.dtypes[:8]}
+            words |= {"chunk_tokens": chunk_tokens, "block_tokens": group.block_tokens}
+            shape = (chunk_tokens, group.block_tokens, group.window_tokens, group.table.block_bytes)
+            spaces.append(Space(Space.digest_of(identity), canonical(words), *shape))
+            self._require_usable(group, spaces[-1])
+        return Shard(self.runtime, groups, spaces, self._stamps)
+
+    def stats(self) -> Counter[str]:
+        """Counts since the start, and the pool's use now. docs/metrics.md lists them."""
+        counts, pool = self.runtime.stats.snapshot(), self.runtime.storage.pool
+        counts.update(evicted_records=pool.evictions, pool_bytes=pool.size_bytes)
+        counts.update(pool_used_bytes=pool.used_bytes, pool_leased_bytes=pool.leased_bytes)
+        counts.update({f"tier_healthy.{tier.name}": int(tier.healthy) for tier in self.runtime.storage.tiers})
+        return counts
+
+    def flush(self) -> bool:
+        """Wait until every store so far has reached the lower tiers or been dropped. False if they stalled."""
+        return self.runtime.flush()
+
+    def close(self) -> None:
+        """Finish what was started, flush, and let go of the memory and the threads."""
+        self.runtime.close()
+
+    def __enter__(self) -> "Cache":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _require_usable(self, group: Group, space: Space) -> None:
+        runtime = self.runtime
+        if not all(runtime.device.owns(pages.memory) for pages in group.table.pages):
+            raise SetupError(
+                f"the KV tensors are not in the memory of {runtime.device}; open the cache with "
+                "Cache(kvhal.hal.device_of(tensor))"
+            )
+        if space.record_bytes > runtime.host.size_bytes:
+            raise SetupError(
+                f"one chunk of {space.chunk_tokens} tokens takes {format_size(space.record_bytes)}, but this "
+                f"process's pool has {format_size(runtime.host.size_bytes)}; raise memory_size or lower "
+                "chunk_tokens"
+            )
+        blocks = [0] + [SKIP] * (space.record_blocks - 1)
+        for direction in Direction:  # A kernel that was asked for by name refuses now, not while serving.
+            runtime.copier.kernel_for(CopyPlan(direction, group.table, blocks, runtime.host))

@@ -1,0 +1,74 @@
+"""Finds where a hit ends: at the last chunk from which every group and shard can resume."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvhal.engine.space import Space
+from kvhal.tiers.guard import GuardedTier
+
+MEMORY = "memory"
+# Batches grow, so that a miss costs one small question and a long hit a few large ones.
+_FIRST_BATCH = 4
+_LARGEST_BATCH = 1024
+
+Locate = Callable[[Sequence[bytes]], Sequence[str | None]]
+"""For each key, the nearest tier that holds it."""
+
+
+@dataclass(frozen=True)
+class Hit:
+    chunks: int = 0
+    """Counted from the prompt's start. 0 if the cache adds nothing."""
+    tiers: dict[int, str] = field(default_factory=dict)
+    """For each chunk that must be loaded, a tier below memory if any of its records is only there."""
+
+
+def tokens_by_tier(
+    tiers: Mapping[int, str], start_token: int, end_token: int, chunk_tokens: int
+) -> Counter[str]:
+    """Divide a range of tokens by the tier of their chunks. One that needs no record counts as in memory."""
+    tokens = Counter[str]()
+    for chunk in range(start_token // chunk_tokens, -(-end_token // chunk_tokens)):
+        first, end = max(chunk * chunk_tokens, start_token), min((chunk + 1) * chunk_tokens, end_token)
+        tokens[tiers.get(chunk, MEMORY)] += end - first
+    return +tokens
+
+
+def locate(
+    keys: Sequence[bytes], in_memory: Iterable[bool], tiers: Sequence[GuardedTier]
+) -> list[str | None]:
+    places = [MEMORY if held else None for held in in_memory]
+    for tier in tiers:
+        missing = [index for index, place in enumerate(places) if place is None]
+        for index, held in zip(missing, tier.contains([keys[index] for index in missing]), strict=True):
+            if held:
+                places[index] = tier.name
+    return places
+
+
+def find_hit(holders: Sequence[tuple[Space, Locate]], hashes: Sequence[bytes], start_token: int) -> Hit:
+    """The longest hit beyond `start_token`, given that the device holds what resuming there takes."""
+    first, end = start_token // holders[0][0].chunk_tokens, len(hashes)
+    found: list[tuple[Space, list[str | None]]] = []
+    # Groups that need every chunk go first: their first miss bounds what the others are asked.
+    for space, where in sorted(holders, key=lambda holder: holder[0].window_tokens is not None):
+        places: list[str | None] = []
+        batch = _FIRST_BATCH
+        while (asked := first + len(places)) < end:
+            answers = where([space.key(link) for link in hashes[asked : min(asked + batch, end)]])
+            if space.window_tokens is None and None in answers:
+                end = asked + answers.index(None)
+            places += answers
+            batch = min(batch * 8, _LARGEST_BATCH)
+        found.append((space, places))
+    while end > first:
+        needed = [
+            (chunk, places[chunk - first])
+            for space, places in found
+            for chunk in space.needed_chunks(start_token, end)
+        ]
+        if not (missing := [chunk for chunk, place in needed if place is None]):
+            return Hit(end, {chunk: place for chunk, place in needed if place and place != MEMORY})
+        end = min(missing)  # Every end between needs that chunk too.
+    return Hit()

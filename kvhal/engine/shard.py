@@ -1,0 +1,214 @@
+"""One rank's KV memory, attached to a cache: look up, store, restore."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from kvhal.config.values import format_size
+from kvhal.engine.group import Group
+from kvhal.engine.keys import Prompt, chunk_hashes
+from kvhal.engine.lookup import MEMORY, find_hit, tokens_by_tier
+from kvhal.engine.runtime import Runtime
+from kvhal.engine.space import Move, Space, restore_moves
+from kvhal.engine.transfer import Job, Outcome
+from kvhal.hal import SKIP, Event
+
+log = logging.getLogger(__name__)
+
+BlockIds = Sequence[int] | Sequence[Sequence[int]]
+"""A block table for each group, or the one group's table."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a store or a restore went."""
+
+    tokens: int
+    """A restore: the position to resume from. A store: the tokens newly stored."""
+    failure: str | None
+    """Why it stopped short, if it did: missing, corrupt, timeout, tier_error, no_room or device_error."""
+    failed_at: int | None
+    """The first token of the chunk at which it stopped."""
+    tokens_by_tier: Mapping[str, int]
+    size_bytes: int
+    seconds: float
+    kernel: str | None
+
+
+class Stamps:
+    """Times for `Job.stamp_ns`, far enough apart that two prompts' ranks never mix."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._last_ns = 0
+
+    def next(self, chunks: int) -> int:
+        with self._lock:
+            self._last_ns = max(time.time_ns(), self._last_ns + chunks + 1)
+            return self._last_ns
+
+
+class Shard:
+    """Get one from `Cache.attach`. Any thread may use it.
+
+    A fault in the cache never raises: it gives a shorter result, with the reason.
+    """
+
+    def __init__(
+        self, runtime: Runtime, groups: Sequence[Group], spaces: Sequence[Space], stamps: Stamps
+    ) -> None:
+        self._runtime = runtime
+        self._tables = [group.table for group in groups]
+        self._stamps = stamps
+        self.spaces = tuple(spaces)
+        self.chunk_tokens = spaces[0].chunk_tokens
+
+    def lookup(self, prompt: Prompt | Sequence[int]) -> int:
+        """How many of the prompt's first tokens can be restored. It is a hint, and reserves nothing."""
+        holders = [(space, self._runtime.storage.locate) for space in self.spaces]
+        hashes = self._hashes(prompt)
+        tokens = find_hit(holders, hashes, 0).chunks * self.chunk_tokens
+        self._runtime.stats.add("looked_up_tokens", len(hashes) * self.chunk_tokens)
+        return tokens
+
+    def store(self, prompt: Prompt | Sequence[int], block_ids: BlockIds) -> "Future[Result]":
+        """Copy the prompt's whole chunks out of its blocks, after the current stream's work so far.
+
+        Leave the blocks unchanged until the future is done. A chunk with `SKIP` among its blocks is left out.
+        """
+        hashes, tables = self._hashes(prompt), self._checked(block_ids)
+        moves = [
+            Move(group, chunk, ids)
+            for chunk in range(len(hashes))
+            for group, space in enumerate(self.spaces)
+            if (ids := space.blocks_to_store(tables[group], chunk))
+        ]
+        for space, table in zip(self.spaces, tables, strict=True):
+            if len(table) < (needed := len(hashes) * self.chunk_tokens // space.block_tokens):
+                raise ValueError(f"a block table has {len(table)} ids, but the prompt's chunks fill {needed}")
+        return self.run_store(Job(hashes, moves, self._stamps.next(len(hashes))), self._after_current_work())
+
+    def restore(
+        self, prompt: Prompt | Sequence[int], block_ids: BlockIds, *, start_token: int = 0
+    ) -> "Future[Result]":
+        """Fill the blocks of the prompt's whole chunks, once the current stream's work so far has ended.
+
+        Give the prompt up to the length that `lookup` returned. Blocks before `start_token` are left alone.
+        When the future is done nothing writes to the blocks any more; compute from `Result.tokens` on.
+        """
+        hashes, tables = self._hashes(prompt), self._checked(block_ids)
+        if start_token < 0 or any(start_token % space.block_tokens for space in self.spaces):
+            raise ValueError(f"start_token is {start_token}; give a multiple of every group's block_tokens")
+        wanted = len(hashes) * self.chunk_tokens > start_token
+        moves = restore_moves(self.spaces, tables, start_token, len(hashes)) if wanted else []
+        targets = Counter((move.group, block) for move in moves for block in move.block_ids if block != SKIP)
+        if twice := [block for (_, block), count in targets.items() if count > 1]:
+            raise ValueError(f"block {twice[0]} is in a table twice; give each position a block of its own")
+        job = Job(hashes, moves, self._stamps.next(len(hashes)))
+        return self.run_restore(job, start_token, self._after_current_work())
+
+    # A connector whose scheduler plans the moves in another process calls these two.
+
+    def run_store(
+        self, job: Job, after: Event, patience_s: float | None = None, label: str = ""
+    ) -> "Future[Result]":
+        """With `patience_s`, what cannot get room within that long is dropped, so that blocks are not held."""
+        started = time.monotonic()
+
+        def report(outcome: Outcome) -> Result:
+            asked = {move.chunk for move in job.moves}
+            dropped = sum(
+                outcome.failed_chunk is not None and chunk >= outcome.failed_chunk for chunk in asked
+            )
+            tokens = len(outcome.tiers) * self.chunk_tokens
+            result = self._result(tokens, outcome, {MEMORY: tokens} if tokens else {}, started)
+            stats = self._runtime.stats
+            stats.add("stored_tokens", result.tokens)
+            stats.add("stored_bytes", result.size_bytes)
+            stats.add(f"dropped_tokens.{result.failure}", dropped * self.chunk_tokens)
+            if result.tokens or result.failure:
+                total = len(job.hashes) * self.chunk_tokens
+                log.info(
+                    "%sStored %d out of total %d tokens%s", label, result.tokens, total, _figures(result)
+                )
+            return result
+
+        deadline = None if patience_s is None else started + patience_s
+        return self._runtime.store(job, self.spaces, self._tables, after, deadline, report)
+
+    def run_restore(self, job: Job, start_token: int, after: Event, label: str = "") -> "Future[Result]":
+        started = time.monotonic()
+        end_token = max(len(job.hashes) * self.chunk_tokens, start_token)
+
+        def report(outcome: Outcome) -> Result:
+            if outcome.failed_chunk is None:
+                tokens = end_token
+            elif any(space.window_tokens for space in self.spaces):
+                tokens = start_token  # A window was loaded only for the full length.
+            else:
+                tokens = max(start_token, outcome.failed_chunk * self.chunk_tokens)
+            tiers = tokens_by_tier(outcome.tiers, start_token, tokens, self.chunk_tokens)
+            result = self._result(tokens, outcome, dict(tiers), started)
+            stats = self._runtime.stats
+            for tier, count in result.tokens_by_tier.items():
+                stats.add(f"restored_tokens.{tier}", count)
+            stats.add("restored_bytes", result.size_bytes)
+            stats.add(f"failed_restores.{result.failure}", bool(result.failure))
+            if job.moves:
+                sources = " and ".join(result.tokens_by_tier)
+                log.log(
+                    logging.WARNING if result.failure else logging.INFO,
+                    "%sRetrieved %d out of %d required tokens%s%s",
+                    *(label, tokens - start_token, end_token - start_token),
+                    *(f" from {sources}" if sources else "", _figures(result)),
+                )
+            return result
+
+        return self._runtime.restore(job, self.spaces, self._tables, after, report)
+
+    def _result(self, tokens: int, outcome: Outcome, tiers: Mapping[str, int], started: float) -> Result:
+        failed_at = None if outcome.failed_chunk is None else outcome.failed_chunk * self.chunk_tokens
+        kernel = outcome.kernels.most_common(1)[0][0] if outcome.kernels else None
+        return Result(
+            tokens, outcome.failure, failed_at, tiers, outcome.size_bytes, time.monotonic() - started, kernel
+        )
+
+    def _after_current_work(self) -> Event:
+        return self._runtime.device.current_stream().record()
+
+    def _hashes(self, prompt: Prompt | Sequence[int]) -> list[bytes]:
+        return chunk_hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt), self.chunk_tokens)
+
+    def _checked(self, block_ids: BlockIds) -> list[list[int]]:
+        given: list[Any] = list(block_ids)
+        if all(isinstance(block, Integral) for block in given):
+            given = [given]
+        if len(given) != len(self.spaces):
+            raise ValueError(
+                f"there are {len(given)} block tables for {len(self.spaces)} groups; give one each"
+            )
+        tables = []
+        for group, table in enumerate(given):
+            blocks = self._tables[group].blocks
+            ids = list(table) if isinstance(table, Sequence) else [table]
+            if bad := [
+                block for block in ids if not (isinstance(block, Integral) and SKIP <= int(block) < blocks)
+            ]:
+                raise ValueError(
+                    f"group {group} has no block {bad[0]!r}; give a list of ids from 0 to {blocks - 1}"
+                )
+            tables.append([int(block) for block in ids])
+        return tables
+
+
+def _figures(result: Result) -> str:
+    rate = result.size_bytes / max(result.seconds, 1e-9) / 1e9
+    text = f": {format_size(result.size_bytes)} in {result.seconds * 1e3:.1f} ms, {rate:.2f} GB/s"
+    text += f", {result.kernel} kernel" if result.kernel else ""
+    return text + (f"; stopped short: {result.failure}" if result.failure else "")

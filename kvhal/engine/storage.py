@@ -1,0 +1,173 @@
+"""Records by key, in the host pool and the tiers below it. Nothing here touches a device."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from kvhal.engine.lookup import MEMORY, locate
+from kvhal.engine.pool import Entry, Pool
+from kvhal.engine.space import Space
+from kvhal.stats import Stats
+from kvhal.tiers import record
+from kvhal.tiers.guard import GuardedTier
+from kvhal.tiers.tier import Recency
+
+log = logging.getLogger(__name__)
+
+# Touches and deletions take no pool room, so their queue needs a bound of its own.
+_MOST_QUEUED_CHORES = 4096
+
+
+class Item(NamedTuple):
+    """One record, as one request uses it."""
+
+    space: Space
+    key: bytes
+    recency: Recency
+
+
+class Storage:
+    def __init__(self, memory: memoryview, tiers: Sequence[GuardedTier], stats: Stats) -> None:
+        self.pool = Pool(len(memory))
+        self.tiers = tiers
+        self._memory = memory
+        self._stats = stats
+        self._changed = threading.Condition()
+        self._unwritten_bytes = dict.fromkeys(tiers, 0)
+        self._being_read: dict[bytes, GuardedTier] = {}
+        self._on_change: Callable[[str, bytes, bool], None] = lambda _tier, _key, _held: None
+
+    def watch(self, on_change: Callable[[str, bytes, bool], None]) -> None:
+        """Have `on_change(tier, key, held)` told, on any thread, of what is seen to arrive or leave."""
+        self._on_change = on_change
+        self.pool.on_change = partial(on_change, MEMORY)
+        for tier in self.tiers:
+            tier.tier.on_removed = partial(lambda name, key: on_change(name, key, False), tier.name)
+
+    def locate(self, keys: Sequence[bytes]) -> list[str | None]:
+        return locate(keys, self.pool.holds(keys), self.tiers)
+
+    def keep(self, items: Sequence[Item]) -> None:
+        """Mark records as used everywhere, and give a tier those that it lacks and memory still has."""
+        uses = [(item.key, item.recency) for item in items]
+        self.pool.touch(uses)
+        for tier in self.tiers:
+            if tier.writer.unfinished < _MOST_QUEUED_CHORES:
+                tier.writer.submit(partial(self._touch_and_refill, tier, items, uses))
+
+    def write_behind(self, item: Item, entry: Entry, wait_s: float) -> bool:
+        """Queue a filled entry for each tier. False unless every tier took it within `wait_s`.
+
+        Unwritten records may hold half of the pool, so that a slow tier leaves restores the rest.
+        """
+        taken = bool(self.tiers)
+        for tier in self.tiers:
+            if tier.writable and self._claim_backlog(tier, entry.size_bytes, wait_s):
+                self.pool.share(entry)
+                tier.writer.submit(partial(self._write_queued, tier, item, entry))
+            else:
+                self._stats.add(f"unwritten_records.{tier.name}")
+                taken = False
+        return taken
+
+    def fetch(self, item: Item, entry: Entry) -> None:
+        """Start filling a reserved entry from the nearest tier that has it whole; that settles it.
+
+        The read holds a lease of its own, so one that outlives its deadline writes to bytes nobody uses.
+        """
+        if item.key in self._being_read:  # An earlier read still hangs: spare the next thread.
+            self.pool.settle(entry, failure="timeout")
+        else:
+            self._try_tier(item, entry, 0, "missing")
+
+    def give_up(self, entry: Entry) -> None:
+        """The wait for a fetch ran out."""
+        if (tier := self._being_read.get(entry.key)) is not None:
+            tier.report_stall()
+        self.pool.settle(entry, failure="timeout")
+
+    def flush(self, patience_s: float) -> bool:
+        return all([tier.writer.drain(patience_s) for tier in self.tiers])  # noqa: C419 - wait for each
+
+    def _try_tier(self, item: Item, entry: Entry, index: int, failure: str) -> None:
+        if index == len(self.tiers) or entry.failure:
+            self.pool.settle(entry, failure=failure)
+        elif not (tier := self.tiers[index]).readable:
+            self._try_tier(item, entry, index + 1, "tier_error")
+        else:
+            self.pool.share(entry)
+            self._being_read[item.key] = tier
+            tier.readers.submit(lambda: self._read_then_settle(item, entry, index, failure))
+
+    def _read_then_settle(self, item: Item, entry: Entry, index: int, earlier_failure: str) -> None:
+        tier = self.tiers[index]
+        try:
+            failure = entry.failure or self._read(tier, item, entry)
+            self._being_read.pop(item.key, None)
+            if failure is None:
+                self.pool.settle(entry, source=tier.name)
+            else:
+                self._try_tier(item, entry, index + 1, earlier_failure if failure == "missing" else failure)
+        finally:
+            self.pool.release(entry)
+
+    def _read(self, tier: GuardedTier, item: Item, entry: Entry) -> str | None:
+        """Returns why not, if the entry does not now hold the verified record."""
+        slot = self._slot(entry)
+        try:
+            if (size_bytes := tier.read(item.key, slot)) is None:
+                return "missing"
+            if size_bytes != len(slot):
+                raise record.CorruptRecordError(f"it has {size_bytes} bytes, not {len(slot)}")
+            record.verify(slot, item.key, item.space.payload_bytes)
+        except record.CorruptRecordError as error:
+            log.warning("Dropping record %s from the %s tier: %s", item.key.hex(), tier.name, error)
+            self._stats.add(f"corrupt_records.{tier.name}")
+            if tier.writer.unfinished < _MOST_QUEUED_CHORES:
+                tier.writer.submit(lambda: tier.delete(item.key))
+            return "corrupt"
+        except Exception:  # noqa: BLE001 - the guard has logged and counted it
+            return "tier_error"
+        self._stats.add(f"read_bytes.{tier.name}", len(slot))
+        self._on_change(tier.name, item.key, True)
+        return None
+
+    def _claim_backlog(self, tier: GuardedTier, size_bytes: int, wait_s: float) -> bool:
+        most_bytes = max(self.pool.size_bytes // 2 - size_bytes, 0)
+        with self._changed:
+            if fits := self._changed.wait_for(lambda: self._unwritten_bytes[tier] <= most_bytes, wait_s):
+                self._unwritten_bytes[tier] += size_bytes
+            return fits
+
+    def _write_queued(self, tier: GuardedTier, item: Item, entry: Entry) -> None:
+        try:
+            self._write(tier, item, entry)
+        finally:
+            with self._changed:
+                self._unwritten_bytes[tier] -= entry.size_bytes
+                self._changed.notify_all()
+
+    def _touch_and_refill(
+        self, tier: GuardedTier, items: Sequence[Item], uses: Sequence[tuple[bytes, Recency]]
+    ) -> None:
+        for item, found in zip(items, tier.touch(uses) or (), strict=False):
+            if not found and (entry := self.pool.lease(item.key)) and not self._write(tier, item, entry):
+                return
+
+    def _write(self, tier: GuardedTier, item: Item, entry: Entry) -> bool:
+        """Ends the lease that the caller took for it."""
+        try:
+            slot = self._slot(entry)
+            record.seal(slot, item.key, item.space.payload_bytes, item.space.description)
+            written = tier.write(item.key, slot, item.recency)
+            self._stats.add(f"{'written' if written else 'unwritten'}_records.{tier.name}")
+            if written:
+                self._on_change(tier.name, item.key, True)
+            return written
+        finally:
+            self.pool.release(entry)
+
+    def _slot(self, entry: Entry) -> memoryview:
+        return self._memory[entry.offset : entry.offset + entry.size_bytes]

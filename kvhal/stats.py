@@ -1,0 +1,49 @@
+"""Counters that any thread may raise."""
+
+import threading
+from collections import Counter
+from typing import NamedTuple
+
+
+class Metric(NamedTuple):
+    meaning: str
+    label: str | None = None
+    gauge: bool = False
+
+
+METRICS = {
+    "looked_up_tokens": Metric("Tokens in the whole chunks that were looked up"),
+    "restored_tokens": Metric("Tokens really loaded, by the tier that served them", "tier"),
+    "stored_tokens": Metric("Tokens newly stored"),
+    "dropped_tokens": Metric("Tokens that were not stored", "reason"),
+    "failed_restores": Metric("Hits that stopped short and were recomputed", "reason"),
+    "restored_bytes": Metric("Bytes copied to the device"),
+    "stored_bytes": Metric("Bytes copied from the device"),
+    "read_bytes": Metric("Verified bytes read from a lower tier", "tier"),
+    "written_records": Metric("Records written to a lower tier, or found there already", "tier"),
+    "unwritten_records": Metric("Records that a full, slow or failing tier did not get", "tier"),
+    "corrupt_records": Metric("Records that failed their checksum and were dropped", "tier"),
+    "tier_errors": Metric("Operations on a tier that failed or timed out", "tier"),
+    "evicted_records": Metric("Records evicted from memory"),
+    "pool_bytes": Metric("Size of the memory tier", gauge=True),
+    "pool_used_bytes": Metric("Bytes of the memory tier that hold records", gauge=True),
+    "pool_leased_bytes": Metric("Bytes of the memory tier that transfers are using", gauge=True),
+    "tier_healthy": Metric("1 while a tier can be read and written, else 0", "tier", gauge=True),
+}
+
+
+class Stats:
+    """A name is `what` or `what.label`, such as `restored_tokens.disk`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+
+    def add(self, name: str, count: int = 1) -> None:
+        if count:
+            with self._lock:
+                self._counts[name] += count
+
+    def snapshot(self) -> Counter[str]:
+        with self._lock:
+            return self._counts.copy()

@@ -1,0 +1,270 @@
+"""The disk tier: one file for each record, in a folder that processes and hosts may share.
+
+Readers take no lock. Writers hold the ledger's lock to make, rename or remove a file, never to fill it.
+A file's modification time is its eviction rank.
+"""
+
+import bisect
+import contextlib
+import errno
+import fcntl
+import heapq
+import logging
+import os
+import re
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kvhal.config.values import format_size
+from kvhal.errors import SetupError
+from kvhal.tiers import ledger
+from kvhal.tiers.record import KEY_BYTES, VERSION
+from kvhal.tiers.tier import Recency, Tier
+
+log = logging.getLogger(__name__)
+
+RECORD_SUFFIX = ".kv"
+DRAFT_SUFFIX = ".draft"
+_OUR_NAME = re.compile(rf"[0-9a-f]{{{2 * KEY_BYTES}}}\.kv(\.draft)?")  # No other file is counted or removed.
+# What the folders, the ledger and each file's name take on common file systems; it counts toward the limit.
+_FOLDERS_BYTES = (ledger.BUCKETS + 3) * 4096
+_NAME_BYTES = 256
+SMALLEST_SIZE_BYTES = 2 << 20
+# One scan finds this share of the records to evict next, so eviction costs the same at any size.
+_VICTIM_SHARE = 8
+_FEWEST_VICTIMS = 64
+_DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+
+
+class DiskTier(Tier):
+    name = "disk"
+    host_local = True
+
+    def __init__(self, folder: Path, size_bytes: int | None) -> None:
+        if size_bytes is not None and size_bytes < SMALLEST_SIZE_BYTES:
+            raise SetupError(
+                f"disk_size is {format_size(size_bytes)}, too small for a record; give 2 MiB or more"
+            )
+        self._root = folder / f"kvhal-v{VERSION}"
+        self._size_bytes = size_bytes
+        self._victims: list[tuple[int, int, str]] = []
+        """(negated rank, bucket, file name), the next to go last. Changed only under the ledger's lock."""
+        self._closed = False
+
+    def prepare(self) -> None:
+        folder = self._root.parent
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno in _DISK_FAULTS:
+                raise
+            raise SetupError(
+                f"disk_path is {folder}, which cannot be made a folder ({error.strerror}); name one that "
+                "this user can write"
+            ) from None
+        with self._locked() as usage:
+            limit, used = self._limit(usage), usage.total_bytes
+        log.info(
+            "Disk tier: %s, using %s of %s", folder, format_size(used), format_size(limit + _FOLDERS_BYTES)
+        )
+        threading.Thread(target=self._settle, name="kvhal-disk-scan", daemon=True).start()
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return [_stat(self._path(key)) is not None for key in keys]
+
+    def read(self, key: bytes, into: memoryview) -> int | None:
+        try:
+            with open(self._path(key), "rb", buffering=0) as file:
+                filled = 0
+                while filled < len(into) and (count := file.readinto(into[filled:])):
+                    filled += count
+                return filled if filled < len(into) else os.fstat(file.fileno()).st_size
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):  # On NFS, evicted by another host while open.
+                return None
+            raise
+
+    def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
+        bucket, path = key[-1], self._path(key)
+        draft = path + DRAFT_SUFFIX
+        for attempt in range(3):
+            if attempt:
+                self._scan()
+            with self._locked() as usage:
+                if _stat(path) is not None or not self._remove_if_abandoned(usage, bucket, draft):
+                    return True
+                fits = self._make_room(usage, len(record) + _NAME_BYTES, recency)
+                if fits is None:
+                    continue
+                if not fits:
+                    return False
+                descriptor = self._start_draft(usage, bucket, draft, len(record))
+                break
+        else:
+            return False
+        try:
+            _fill(descriptor, record, recency.rank)
+            with self._locked():
+                os.rename(draft, path)
+                if self._victims and -recency.rank >= self._victims[0][0]:
+                    bisect.insort(self._victims, (-recency.rank, bucket, os.path.basename(path)))
+        except OSError:
+            with self._locked() as usage:
+                _remove(usage, bucket, draft)
+            raise
+        finally:
+            os.close(descriptor)
+        return True
+
+    def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
+        found = []
+        for key, recency in uses:
+            status = _stat(path := self._path(key))
+            found.append(status is not None)
+            if status is not None and status.st_mtime_ns < recency.rank:
+                with contextlib.suppress(OSError):  # Evicted since, another user's, or on a read-only disk.
+                    os.utime(path, ns=(recency.rank, recency.rank))
+        return found
+
+    def delete(self, key: bytes) -> None:
+        with self._locked() as usage:
+            self._remove_record(usage, key[-1], self._path(key))
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _folder(self, bucket: int) -> str:
+        return f"{self._root}/{bucket:02x}"
+
+    def _path(self, key: bytes) -> str:
+        return f"{self._folder(key[-1])}/{key.hex()}{RECORD_SUFFIX}"
+
+    def _locked(self) -> contextlib.AbstractContextManager[ledger.Usage]:
+        if not self._root.is_dir():
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV reveals the prompt.
+        return ledger.locked(self._root / "ledger", lambda bucket: _cost(self._files(bucket)))
+
+    def _limit(self, usage: ledger.Usage) -> int:
+        if self._size_bytes is None:
+            self._size_bytes = (shutil.disk_usage(self._root).free + usage.total_bytes) // 2
+        return self._size_bytes - _FOLDERS_BYTES
+
+    def _files(self, bucket: int) -> list[tuple[str, os.stat_result]]:
+        try:
+            with os.scandir(self._folder(bucket)) as entries:
+                ours = [entry for entry in entries if _OUR_NAME.fullmatch(entry.name)]
+        except FileNotFoundError:
+            return []
+        return [(entry.name, status) for entry in ours if (status := _stat(entry.path)) is not None]
+
+    def _make_room(self, usage: ledger.Usage, size_bytes: int, recency: Recency | None) -> bool | None:
+        """Evict until `size_bytes` fit. None if it takes a scan to find more victims."""
+        if size_bytes > self._limit(usage):
+            return False
+        while usage.total_bytes + size_bytes > self._limit(usage):
+            if not self._victims:
+                return None
+            negated_rank, bucket, name = self._victims[-1]
+            status = _stat(path := f"{self._folder(bucket)}/{name}")
+            if status is not None and status.st_mtime_ns <= -negated_rank:  # Not used since the scan.
+                if recency is not None and recency.builds_on(status.st_mtime_ns):
+                    return False
+                self._remove_record(usage, bucket, path)
+            self._victims.pop()
+        return True
+
+    def _remove_record(self, usage: ledger.Usage, bucket: int, path: str) -> None:
+        _remove(usage, bucket, path)
+        if self.on_removed is not None:
+            self.on_removed(bytes.fromhex(os.path.basename(path).removesuffix(RECORD_SUFFIX)))
+
+    def _start_draft(self, usage: ledger.Usage, bucket: int, draft: str, size_bytes: int) -> int:
+        """A draft has its full size at once, for recounts, and is locked while its writer lives."""
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._folder(bucket))
+        usage.add(bucket, size_bytes + _NAME_BYTES)
+        with contextlib.ExitStack() as undo:
+            undo.callback(usage.add, bucket, -size_bytes - _NAME_BYTES)
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            undo.callback(os.unlink, draft)
+            undo.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            os.ftruncate(descriptor, size_bytes)
+            undo.pop_all()
+        return descriptor
+
+    def _remove_if_abandoned(self, usage: ledger.Usage, bucket: int, draft: str) -> bool:
+        """False if a living process is writing the draft."""
+        try:
+            with open(draft, "r+b", buffering=0) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return True
+        except BlockingIOError:
+            return False
+        _remove(usage, bucket, draft)
+        return True
+
+    def _scan(self) -> None:
+        """Recount each bucket, remove what killed writers left, and find the next victims."""
+        wanted = max(_FEWEST_VICTIMS, len(self._files(0)) * ledger.BUCKETS // _VICTIM_SHARE)
+        victims = heapq.nlargest(wanted, self._recount())
+        with self._locked():
+            self._victims = victims[::-1]
+
+    def _recount(self) -> Iterator[tuple[int, int, str]]:
+        for bucket in range(ledger.BUCKETS):
+            if self._closed:
+                return
+            with self._locked() as usage:
+                files = self._files(bucket)
+                usage.set(bucket, _cost(files))
+                for name, _ in files:
+                    if name.endswith(DRAFT_SUFFIX):
+                        self._remove_if_abandoned(usage, bucket, f"{self._folder(bucket)}/{name}")
+            yield from (
+                (-status.st_mtime_ns, bucket, name) for name, status in files if name.endswith(RECORD_SUFFIX)
+            )
+
+    def _settle(self) -> None:
+        """Beside serving: correct the ledger after a kill or a power cut, and shrink to a lowered limit."""
+        try:
+            for _ in self._recount():
+                pass
+            while not self._closed:
+                with self._locked() as usage:
+                    if self._make_room(usage, 0, None) is not None:
+                        return
+                self._scan()
+                if not self._victims:
+                    return
+        except OSError as error:
+            log.warning("Could not check the size of %s: %s", self._root, error)
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        return None
+
+
+def _cost(files: Sequence[tuple[str, os.stat_result]]) -> int:
+    return sum(status.st_size + _NAME_BYTES for _, status in files)
+
+
+def _remove(usage: ledger.Usage, bucket: int, path: str) -> None:
+    if (status := _stat(path)) is not None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        usage.add(bucket, -_cost([(path, status)]))
+
+
+def _fill(descriptor: int, record: memoryview, rank: int) -> None:
+    """There is no fsync: what a power cut tears fails its checksum."""
+    while record:
+        record = record[os.write(descriptor, record) :]
+    os.close(os.dup(descriptor))  # On NFS a close is what sends the bytes and reports a full disk.
+    os.utime(descriptor, ns=(rank, rank))

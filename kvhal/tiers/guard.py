@@ -1,0 +1,167 @@
+"""Runs a tier on threads of its own, so that no fault in it can hold up a caller beyond the time-out."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from typing import TypeVar
+
+from kvhal.config import Settings
+from kvhal.errors import SetupError
+from kvhal.stats import Stats
+from kvhal.tiers.disk import DiskTier
+from kvhal.tiers.record import KEY_BYTES
+from kvhal.tiers.tier import Recency, Tier
+from kvhal.workers import Workers
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_READ_THREADS = 4
+_FAILURES_TO_TRIP = 3
+RETRY_S = 1.0
+
+
+class TierDownError(OSError):
+    """The tier is failing, so it was not asked."""
+
+
+class Breaker:
+    """Trips after a run of failures, and logs only the changes."""
+
+    def __init__(self, what: str, consequence: str) -> None:
+        self._what, self._consequence = what, consequence
+        self._lock = threading.Lock()
+        self._failures = 0
+        self._retry_at = 0.0
+
+    @property
+    def tripped(self) -> bool:
+        return self._failures >= _FAILURES_TO_TRIP
+
+    @property
+    def resting(self) -> bool:
+        return self.tripped and time.monotonic() < self._retry_at
+
+    def fail(self, cause: object, *, at_once: bool = False) -> None:
+        with self._lock:
+            was_tripped = self.tripped
+            self._failures += _FAILURES_TO_TRIP if at_once else 1
+            self._retry_at = time.monotonic() + RETRY_S
+            if not was_tripped:
+                log.warning(
+                    "%s failed: %s%s", self._what, cause, f". {self._consequence}" if self.tripped else ""
+                )
+
+    def succeed(self) -> None:
+        with self._lock:
+            if self.tripped:
+                log.info("%s works again", self._what)
+            self._failures = 0
+
+
+class GuardedTier:
+    """Reading and writing trip apart: a full disk still serves what it holds."""
+
+    def __init__(self, tier: Tier, timeout_s: float, stats: Stats) -> None:
+        self.tier = tier
+        self.name = tier.name
+        self._timeout_s = timeout_s
+        self._stats = stats
+        self.readers = Workers(f"kvhal-{tier.name}-read", _READ_THREADS)
+        self.writer = Workers(f"kvhal-{tier.name}-write", 1)
+        self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
+        self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")
+        self._probe: Future[object] | None = None
+
+    def prepare(self) -> None:
+        try:
+            self.writer.submit(self.tier.prepare).result(self._timeout_s)
+        except SetupError:
+            raise
+        except Exception as error:  # noqa: BLE001 - a tier that is down at the start may come up later
+            self._writing.fail(str(error) or f"no answer in {self._timeout_s:g} s", at_once=True)
+
+    @property
+    def healthy(self) -> bool:
+        return self.readable and not self._writing.tripped
+
+    @property
+    def readable(self) -> bool:
+        """While it is not, a probe in the background finds out when it is: no request pays for that."""
+        if not self._reading.tripped:
+            return True
+        if not self._reading.resting and (self._probe is None or self._probe.done()):
+            probe = lambda: self._try(self._reading, lambda: self.tier.contains([bytes(KEY_BYTES)]))  # noqa: E731
+            self._probe = self.readers.submit(probe)
+        return False
+
+    @property
+    def writable(self) -> bool:
+        return not self._writing.resting
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Blocks for at most the time-out. A tier that fails holds nothing."""
+        if keys and self.readable:
+            answer = self.readers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))
+            try:
+                return answer.result(self._timeout_s)
+            except FutureTimeoutError:
+                answer.cancel()
+                self.report_stall()
+            except Exception:  # noqa: BLE001 - `_try` has logged and counted it
+                pass
+        return [False] * len(keys)
+
+    def report_stall(self) -> None:
+        self._stats.add(f"tier_errors.{self.name}")
+        self._reading.fail(f"no answer in {self._timeout_s:g} s", at_once=True)
+
+    def read(self, key: bytes, into: memoryview) -> int | None:
+        """Call this from a job on `readers`."""
+        if not self.readable:
+            raise TierDownError(f"the {self.name} tier is down")
+        return self._try(self._reading, lambda: self.tier.read(key, into))
+
+    # Call these from jobs on `writer`. They never raise.
+
+    def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
+        return bool(self._change(lambda: self.tier.write(key, record, recency)))
+
+    def delete(self, key: bytes) -> None:
+        self._change(lambda: self.tier.delete(key))
+
+    def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool] | None:
+        # It can succeed on a full disk, so it says nothing of whether writes work again.
+        return self._change(lambda: self.tier.touch(uses), proves_health=False)
+
+    def close(self) -> None:
+        self.tier.close()
+        self.readers.close()
+        self.writer.close()
+
+    def _change(self, operation: Callable[[], Result], *, proves_health: bool = True) -> Result | None:
+        try:
+            return self._try(self._writing, operation, proves_health) if self.writable else None
+        except Exception:  # noqa: BLE001 - `_try` has logged and counted it
+            return None
+
+    def _try(self, breaker: Breaker, operation: Callable[[], Result], proves_health: bool = True) -> Result:
+        try:
+            result = operation()
+        except Exception as error:
+            self._stats.add(f"tier_errors.{self.name}")
+            breaker.fail(error)
+            raise
+        if proves_health:
+            breaker.succeed()
+        return result
+
+
+def open_tiers(settings: Settings, stats: Stats) -> list[GuardedTier]:
+    """The configured tiers, the nearest first. Look-ups need nothing more; writers call `prepare`."""
+    tiers = [DiskTier(settings.disk_path, settings.disk_size)] if settings.disk_path else []
+    return [GuardedTier(tier, settings.timeout, stats) for tier in tiers]

@@ -1,0 +1,62 @@
+"""The bytes in use in a disk folder, shared by every process that writes there.
+
+Use is counted for each bucket, so that a bucket can be recounted while the others are in use. A count is
+raised before a file is made and lowered after it is removed: a kill can only leave it too high.
+"""
+
+import contextlib
+import fcntl
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import xxhash
+
+BUCKETS = 256
+_COUNTS = struct.Struct(f"<{BUCKETS}Q")
+_CHECKSUM_BYTES = 8
+
+
+class Usage:
+    """The counts, while the folder's lock is held."""
+
+    def __init__(self, descriptor: int, counts: list[int]) -> None:
+        self._descriptor = descriptor
+        self._counts = counts
+        self.total_bytes = sum(counts)
+
+    def add(self, bucket: int, size_bytes: int) -> None:
+        self.set(bucket, max(0, self._counts[bucket] + size_bytes))
+
+    def set(self, bucket: int, size_bytes: int) -> None:
+        if size_bytes != self._counts[bucket]:
+            self.total_bytes += size_bytes - self._counts[bucket]
+            self._counts[bucket] = size_bytes
+            self.save()
+
+    def save(self) -> None:
+        data = _COUNTS.pack(*self._counts)
+        os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), 0)
+
+
+@contextlib.contextmanager
+def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
+    """Exclude every other thread, process and host. A missing or damaged ledger is rebuilt by `recount`.
+
+    The file is opened for each use: that makes NFS fetch it afresh, and survives the folder's removal.
+    """
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        data = os.pread(descriptor, _COUNTS.size + _CHECKSUM_BYTES, 0)
+        if data[_COUNTS.size :] == xxhash.xxh3_64_digest(data[: _COUNTS.size]):
+            usage = Usage(descriptor, list(_COUNTS.unpack_from(data)))
+        else:
+            usage = Usage(descriptor, [recount(bucket) for bucket in range(BUCKETS)])
+            usage.save()
+        yield usage
+    finally:
+        with contextlib.suppress(OSError):  # A forked child may share the descriptor, and so the lock.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

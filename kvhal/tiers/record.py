@@ -1,0 +1,55 @@
+"""The record format, version 1. docs/record-format.md is its specification.
+
+A record is built and checked in place, in a slot of the host pool, so tiers move it without a copy.
+"""
+
+import struct
+
+import xxhash
+
+VERSION = 1
+KEY_BYTES = 48
+HEADER_BYTES = 4096
+"""Also the multiple that a record is padded to, as direct I/O needs."""
+
+_MAGIC = b"KVHALREC"
+_OPENING = struct.Struct("<8sII")  # magic, version, header bytes
+_CHECKSUM = slice(16, 32)
+_FIELDS = struct.Struct(f"<Q{KEY_BYTES}sI")  # payload bytes, key, description bytes
+_DESCRIPTION_START = _CHECKSUM.stop + _FIELDS.size
+LONGEST_DESCRIPTION_BYTES = HEADER_BYTES - _DESCRIPTION_START
+
+
+class CorruptRecordError(ValueError):
+    """The bytes are not the whole record that was asked for."""
+
+
+def record_bytes(payload_bytes: int) -> int:
+    return HEADER_BYTES + -(-payload_bytes // HEADER_BYTES) * HEADER_BYTES
+
+
+def seal(record: memoryview, key: bytes, payload_bytes: int, description: bytes) -> None:
+    """Write the header and padding around the payload at `HEADER_BYTES`.
+
+    Sealing again writes the same bytes, so it is safe while another tier reads the record.
+    """
+    if len(key) != KEY_BYTES or len(description) > LONGEST_DESCRIPTION_BYTES:
+        raise ValueError(f"a key of {len(key)} bytes or a description of {len(description)} does not fit")
+    fields = _FIELDS.pack(payload_bytes, key, len(description)) + description
+    record[: _CHECKSUM.start] = _OPENING.pack(_MAGIC, VERSION, HEADER_BYTES)
+    record[_CHECKSUM.stop : HEADER_BYTES] = fields.ljust(HEADER_BYTES - _CHECKSUM.stop, b"\0")
+    # The slot's last user may have been another tenant.
+    record[HEADER_BYTES + payload_bytes :] = bytes(len(record) - HEADER_BYTES - payload_bytes)
+    record[_CHECKSUM] = xxhash.xxh3_128_digest(record[_CHECKSUM.stop :])
+
+
+def verify(record: memoryview, key: bytes, payload_bytes: int) -> None:
+    """Raises `CorruptRecordError` unless every byte is as it was sealed, for this key and size."""
+    if len(record) != record_bytes(payload_bytes):
+        raise CorruptRecordError(f"it has {len(record)} bytes, not {record_bytes(payload_bytes)}")
+    if _OPENING.unpack_from(record) != (_MAGIC, VERSION, HEADER_BYTES):
+        raise CorruptRecordError(f"it does not open like a record of version {VERSION}")
+    if record[_CHECKSUM] != xxhash.xxh3_128_digest(record[_CHECKSUM.stop :]):
+        raise CorruptRecordError("its checksum is wrong")
+    if _FIELDS.unpack_from(record, _CHECKSUM.stop)[:2] != (payload_bytes, key):
+        raise CorruptRecordError("it is the record of another key")

@@ -1,0 +1,65 @@
+"""What a tier must do: keep whole records by key."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+
+class Recency(NamedTuple):
+    """When a prompt was used, and a record's place in it. The lowest rank is evicted first.
+
+    So the least recently used prompt goes first, and its end before its start.
+    """
+
+    stamp_ns: int
+    chunk: int
+
+    @property
+    def rank(self) -> int:
+        return self.stamp_ns - self.chunk
+
+    def builds_on(self, rank: int) -> bool:
+        """Whether `rank` is of this same prompt, up to this chunk: evicting that would waste this."""
+        return self.rank <= rank <= self.stamp_ns
+
+
+class Tier(ABC):
+    """Records are opaque here; the engine seals and verifies them.
+
+    The constructor does no I/O. Any method may block or raise: `GuardedTier` adds the deadlines. Reads and
+    look-ups come from several threads; `prepare`, `write`, `touch` and `delete` from one.
+    """
+
+    name: str
+    host_local: bool = False
+    """Another host with the same settings may see other contents."""
+    on_removed: Callable[[bytes], None] | None = None
+    """Set by the engine. A tier calls it, if it can, with each key that it evicts or deletes."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Get ready to be written. A `SetupError` refuses the start; after any other, serving goes on."""
+
+    @abstractmethod
+    def contains(self, keys: Sequence[bytes]) -> list[bool]: ...
+
+    @abstractmethod
+    def read(self, key: bytes, into: memoryview) -> int | None:
+        """Fill `into` and return the stored record's size, or None if there is none.
+
+        Nothing may write to `into` once this has returned or raised.
+        """
+
+    @abstractmethod
+    def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
+        """Publish the record whole or not at all. False if the tier declines it for lack of room."""
+
+    @abstractmethod
+    def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
+        """Mark the records as used, and say which of them exist."""
+
+    @abstractmethod
+    def delete(self, key: bytes) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what it holds. The records stay."""
