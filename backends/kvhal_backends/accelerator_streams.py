@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,20 +23,40 @@ if TYPE_CHECKING:
 # waited, which bounds both the latency that it adds and how often it takes the GIL.
 _POLL_SHARE = 1 / 32
 _LONGEST_POLL_S = 0.0005
-_HEALTH_CHECK_S = 0.05
+_LOSS_CHECK_S = 0.05
 
 
-@dataclass(frozen=True)
 class Mark:
-    """One record. It has a vendor event to itself, so a later record cannot move an earlier wait."""
+    """One record. It has a vendor event to itself, so a later record cannot move an earlier wait.
 
-    stream: Any
-    event: Any
-    """None if the vendor refused to record; the mark is then reached when the whole stream is idle."""
-    error: Exception | None
+    If the record was refused or lost there is no event, and the mark is reached when its stream is idle.
+    """
+
+    def __init__(self, stream: Any, event: Any, error: Exception | None) -> None:
+        self.stream, self.event, self.error = stream, event, error
+        self._checked_s, self._seen_idle = time.monotonic(), False
 
     def reached(self) -> bool:
-        return bool((self.stream if self.event is None else self.event).query())
+        event = self.event
+        return bool((self.stream if event is None else event).query())
+
+    def poll(self) -> bool:
+        """As `reached`, but now and then it also looks whether the record was lost.
+
+        After a fault, a plug-in that queues work on the host raises once, in any thread, and from then on
+        drops work and records in silence. What shows it is an idle stream whose event stays pending.
+        """
+        if self.reached():
+            return True
+        if self.event is not None and time.monotonic() - self._checked_s > _LOSS_CHECK_S:
+            self._checked_s = time.monotonic()
+            try:
+                if self._seen_idle and not self.reached():
+                    raise DeviceError("it was dropped after an earlier fault; restart the process")
+                self._seen_idle = self._seen_idle or self.stream.query()
+            except RuntimeError as error:
+                self.error, self.event = self.error or error, None
+        return False
 
 
 class InFlight:
@@ -67,7 +87,6 @@ class AcceleratorEvent(Event):
     def __init__(self, device: "Accelerator", *, timing: bool = False, shareable: bool = False) -> None:
         super().__init__(device, timing=timing, shareable=shareable)
         self.mark: Mark | None = None
-        self._pending_since: float | None = None
 
     def done(self) -> bool:
         return self._wait(0)
@@ -76,44 +95,32 @@ class AcceleratorEvent(Event):
         """Make a vendor stream wait for the latest record, and give that record's failure."""
         if (mark := self.mark) is None:
             return None
-        if mark.event is None:
+        if (event := mark.event) is None:
             stream.wait_stream(mark.stream)
         else:
-            stream.wait_event(mark.event)
+            stream.wait_event(event)
         return mark.error
 
     def _wait(self, timeout_s: float | None) -> bool:
         if (mark := self.mark) is None:
             return True
-        if not self._poll(mark.reached, lambda: self.device.flush(mark.stream), timeout_s):
+        if not self._poll(mark.poll, timeout_s):
             return False
         if mark.error is not None:
             kind = OutOfMemoryError if isinstance(mark.error, torch.OutOfMemoryError) else DeviceError
             raise kind(f"work on a stream of {self.device} failed: {mark.error}") from mark.error
         return True
 
-    def _poll(self, reached: Callable[[], bool], check: Callable[[], None], timeout_s: float | None) -> bool:
-        """`check` raises if what is waited for can never be reached."""
+    def _poll(self, reached: Callable[[], bool], timeout_s: float | None) -> bool:
         started = time.monotonic()
         with self.device.calling("finish its work"):
             while not reached():
                 waited = time.monotonic() - started
-                if self._overdue():
-                    check()
                 if timeout_s is not None and waited >= timeout_s:
                     return False
                 time.sleep(min(waited * _POLL_SHARE, _LONGEST_POLL_S))
-            self._pending_since = None
             self.device.in_flight.release_ended()
         return True
-
-    def _overdue(self) -> bool:
-        """True now and then while the event stays pending, over one wait or many polls."""
-        now = time.monotonic()
-        if (since := self._pending_since) is not None and now - since < _HEALTH_CHECK_S:
-            return False
-        self._pending_since = now
-        return since is not None
 
     def _seconds_since(self, start: Event) -> float:
         assert isinstance(start, AcceleratorEvent)
@@ -142,37 +149,45 @@ class ExportedEvent(AcceleratorEvent):
         announce(error)
 
 
+class _ImportedSignal(SharedSignal):
+    @property
+    def ever_recorded(self) -> bool:
+        """Vendors disagree on whether an event that was never recorded is complete."""
+        return bool(self._counters.begun)
+
+
 class ImportedEvent(AcceleratorEvent):
     def __init__(self, device: "Accelerator", token: Token) -> None:
         super().__init__(device, shareable=True)
         self._file = SharedBytes.open(token)
-        self._signal = SharedSignal(self._file)
-        self._shared = device.api.Event.from_ipc_handle(
-            device.torch_device, bytes.fromhex(str(token["event"]))
-        )
+        self._signal = _ImportedSignal(self._file)
+        handle = bytes.fromhex(str(token["event"]))
+        self._shared = device.api.Event.from_ipc_handle(device.torch_device, handle)
 
     def hold_back(self, stream: Any) -> Exception | None:
-        try:
-            self._signal.latest()(None)
-        finally:
-            stream.wait_event(self._shared)
+        if self._signal.ever_recorded:
+            try:
+                self._signal.latest()(None)
+            finally:
+                stream.wait_event(self._shared)
         return None
 
     def _wait(self, timeout_s: float | None) -> bool:
+        if not self._signal.ever_recorded:
+            return True
         announced = self._signal.latest()
-        try:
-            # Until a record is announced, the vendor event may still stand for the one before it.
-            if not announced(timeout_s):
-                return False
-        except DeviceError:
-            if not self._poll(self._shared.query, self._require_exporter, timeout_s):
-                return False
-            raise
-        return self._poll(self._shared.query, self._require_exporter, timeout_s) and announced(0)
 
-    def _require_exporter(self) -> None:
-        if not self._file.still_exported() and not self._shared.query():
-            raise DeviceError("the process that recorded the event ended before its work did")
+        def reached() -> bool:
+            # Until a record is announced, the vendor event may still stand for the one before it.
+            with suppress(DeviceError):  # A failure is raised below, once the work has ended.
+                if not announced(0):
+                    return False
+            exported = self._file.still_exported()
+            if not (ended := bool(self._shared.query())) and not exported:
+                raise DeviceError("the process that recorded the event ended before its work did")
+            return ended
+
+        return self._poll(reached, timeout_s) and announced(0)
 
 
 class AcceleratorStream(Stream):
@@ -188,12 +203,12 @@ class AcceleratorStream(Stream):
 
     def _submit(self, work: Callable[[], object]) -> None:
         def call() -> None:
+            self.device.in_flight.release_ended()
             # Inference mode is per thread, and tensors made under it can be written only under it.
             with self.device.api.stream(self.native), torch.inference_mode():
                 work()
 
         if self._error is None:
-            self._attempt(self.device.in_flight.release_ended)
             self._attempt(call)
             self.device.in_flight.add(self._mark(timing=False), work)
 

@@ -9,7 +9,7 @@ import pytest
 def backend():
     from kvhal.hal.registry import backends
 
-    return backends()[os.environ["FAKE_platform"]]
+    return backends()[os.environ["FAKE_PLATFORM"]]
 
 
 @pytest.fixture(scope="session")

@@ -21,13 +21,14 @@ def answer(value=None):
 
 
 def main():
-    device = open_device(os.environ["FAKE_platform"])
+    device = open_device(os.environ["FAKE_PLATFORM"])
     stream, event = device.create_stream(), device.create_event(shareable=True)
     memory, host = device.allocate(len(DATA), shareable=True), device.allocate_host(len(DATA))
     host.view[:] = DATA
+    answer((device.export_memory(memory[100:]), device.export_event(event)))
     stream.copy(memory, host.tensor)
     stream.record(event)
-    answer((device.export_memory(memory[100:]), device.export_event(event)))
+    answer()
     stream.submit(fail)
     stream.record(event)
     answer()

@@ -10,7 +10,9 @@ HERE = Path(__file__).parent
 def run_tests(environment, platform, *names):
     """`names` are files or tests under this folder. They share one process, as starting one takes seconds."""
     paths = [f"{HERE}/{name}" for name in names]
-    environment = {**environment, "FAKE_platform": platform}
-    summary = fakes.run(environment, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=90", *paths)
+    environment = {**environment, "FAKE_PLATFORM": platform}
+    summary = fakes.run(
+        environment, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--timeout=90", *paths
+    )
     print(summary)
     assert "skipped" not in summary.splitlines()[-1]

@@ -176,7 +176,8 @@ def policy_at(address):
 
 def test_host_memory_prefers_the_devices_node(backend, sysfs, caplog):
     assert backend(0).info.numa_node is None
-    assert (near := backend(1)).info.numa_node == 0
+    near = backend(1)
+    assert near.info.numa_node == 0
     host = near.allocate_host(MIB)
     preferred_node_0 = (1, 0b1)
     assert policy_at(host.address) == (None if "not placed" in caplog.text else preferred_node_0)

@@ -35,6 +35,11 @@ def test_handles_follow_the_device_and_carry_failures(backend, device, exporter)
 
     memory, event = device.open_memory(handles[0]), device.open_event(handles[1])
     stream, host = device.create_stream(), device.allocate_host(len(DATA) - 100)
+    assert event.done()
+    stream.wait(event)
+    stream.synchronize(30)
+
+    advance(exporter)
     stream.wait(event)
     stream.copy(host.tensor, memory)
     stream.synchronize(30)
@@ -59,7 +64,7 @@ def test_handles_follow_the_device_and_carry_failures(backend, device, exporter)
 
 
 def refuses_damaged_handles(device, memory, event):
-    def changed(handle, **fields):
+    def changed(handle, /, **fields):
         return msgspec.structs.replace(handle, token={**handle.token, **fields})
 
     for fields in (

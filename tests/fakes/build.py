@@ -13,7 +13,7 @@ CACHE = ROOT / ".ci_cache" / "fakes"
 
 
 def package_folder(name):
-    """Where a package is installed. It is not imported: torch cannot be until its plug-in's runtime is built."""
+    """Where a package is installed. It is not imported, which may need the fake to be built first."""
     spec = importlib.util.find_spec(name)
     if spec is None:
         raise ModuleNotFoundError(f"{name} is not installed here; run this lane through ci/test")

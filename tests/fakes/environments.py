@@ -82,14 +82,15 @@ def _environment(library, switches):
     kept = {key: value for key, value in os.environ.items() if key not in _VISIBLE}
     return {
         **kept,
-        **{f"FAKE_{name}": str(value) for name, value in {"library": library, **switches}.items()},
+        **{f"FAKE_{name}": str(value) for name, value in switches.items()},
+        "FAKE_LIBRARY": str(library),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(library.parent), kept.get("LD_LIBRARY_PATH")])),
         "PYTHONPATH": os.pathsep.join([str(library.parent), str(ROOT)]),
     }
 
 
 def _refusals(folder, plugin):
-    """Whatever else torch_npu links to, compute operators above all. Success would leave garbage unnoticed."""
+    """Whatever else torch_npu links to, compute operators above all. Success would hide garbage."""
     listing = subprocess.check_output(
         ["nm", "-D", "--undefined-only", plugin / "lib/libtorch_npu.so"], text=True
     )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 @functools.cache
 def library():
     """The fake vendor library of this process."""
-    loaded = ctypes.CDLL(os.environ["FAKE_library"])
+    loaded = ctypes.CDLL(os.environ["FAKE_LIBRARY"])
     loaded.fake_count.restype = ctypes.c_long
     return loaded
 

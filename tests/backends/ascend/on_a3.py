@@ -24,3 +24,8 @@ def test_a_fault_in_the_plug_ins_queue_thread_ends_a_wait(device):
         stream.copy(memory, host.tensor)
         with pytest.raises(DeviceError):
             stream.synchronize(30)
+    stream.copy(memory, host.tensor)
+    event = stream.record()
+    for call in (lambda: event.wait(30), event.done):
+        with pytest.raises(DeviceError, match="dropped after an earlier fault"):
+            call()

@@ -116,7 +116,7 @@ aclError aclrtIpcMemClose(const char*) {
 static int file_of(aclrtDrvMemHandle handle) { return reinterpret_cast<intptr_t>(handle); }
 
 aclError aclrtReserveMemAddress(void** start, size_t size, size_t, void*, uint64_t) {
-  ENTER_ON_DEVICE();
+  ENTER();
   REQUIRE(*start = fake::reserve(thread_device, size), ACL_ERROR_RT_MEMORY_ALLOCATION);
   return ACL_SUCCESS;
 }

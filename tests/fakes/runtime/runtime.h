@@ -38,6 +38,7 @@ Event* create_event(bool shareable);
 void destroy(Event* event);
 void record(Event* event, Stream* stream);
 void wait(Stream* stream, Event* event);
+bool was_recorded(Event* event);
 bool query(Event* event);
 void synchronize(Event* event);
 float milliseconds_between(Event* start, Event* end);

@@ -199,6 +199,11 @@ void record(Event* event, Stream* stream) {
 
 void wait(Stream* stream, Event* event) { enqueue(stream, latest(event)); }
 
+bool was_recorded(Event* event) {
+  std::lock_guard guard(streams.lock);
+  return event->opened ? event->shared->queued > 0 : event->stream != nullptr;
+}
+
 bool query(Event* event) {
   std::lock_guard guard(streams.lock);
   if (event->opened) return event->shared->ended >= event->shared->queued;

@@ -56,7 +56,7 @@ def _bind(name, result, *arguments):
 
 
 runtime = SimpleNamespace(**{name: _bind(name, *types) for name, types in _SIGNATURES.items()})
-tensors = ctypes.PyDLL(str(Path(os.environ["FAKE_library"]).with_name("libtensors.so")))
+tensors = ctypes.PyDLL(str(Path(os.environ["FAKE_LIBRARY"]).with_name("libtensors.so")))
 tensors.move_to_device.argtypes = (c_void_p, c_char_p, c_void_p, c_size_t, c_void_p, c_void_p)
 
 state = SimpleNamespace(device_type=None, kernel_fault=None)

@@ -1,6 +1,6 @@
 """A fake torch_musa. `torch.musa` holds only what api.json lists, with exactly those parameters.
 
-api.json has the names and parameters of torch_musa 2.7.1 that the fake offers. To offer another, add it to both.
+api.json has the names and parameters of torch_musa 2.7.1 that the fake offers. Add others to both.
 """
 
 import inspect
