@@ -197,16 +197,16 @@ def _fit_chunks(settings: Settings, groups: Sequence[versions.GroupInfo]) -> Set
 def _require_recompute(transfer_config: Any, role: KVConnectorRole) -> bool:
     """Make vLLM recompute a failed load. Returns whether this connector runs inside another.
 
-    The scheduler reads the policy just after it builds the connector. Inside MultiConnector ours is a copy, and
-    only a worker can see the one that counts.
+    The scheduler reads the policy just after it builds the connector. Inside MultiConnector ours is a copy,
+    and only a worker can see the one that counts.
     """
     current = get_current_vllm_config_or_none()
     outer = current.kv_transfer_config if current is not None else None
     nested = outer is not None and outer.kv_connector != transfer_config.kv_connector
     if nested and outer is not None and outer.kv_load_failure_policy != "recompute":
         raise SetupError(
-            f'inside {outer.kv_connector} a failed load would fail its request; add "kv_load_failure_policy": '
-            f'"recompute" beside "kv_connector": "{outer.kv_connector}"'
+            f'inside {outer.kv_connector} a failed load would fail its request; add '
+            f'"kv_load_failure_policy": "recompute" beside "kv_connector": "{outer.kv_connector}"'
         )
     if role == KVConnectorRole.SCHEDULER and transfer_config.kv_load_failure_policy != "recompute":
         log.info("Setting kv_load_failure_policy to recompute, so that a cache fault never fails a request")
