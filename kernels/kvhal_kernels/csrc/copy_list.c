@@ -1,0 +1,1 @@
+int kvhal_abi_version(void) { return 0; }

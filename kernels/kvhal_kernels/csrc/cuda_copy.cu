@@ -1,0 +1,1 @@
+extern "C" int kvhal_abi_version(void) { return 0; }

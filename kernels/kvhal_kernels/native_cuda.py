@@ -1,0 +1,12 @@
+"""The native CUDA kernel. It serves no device yet."""
+
+from kvhal.hal import Device
+from kvhal_kernels.reference import TorchKernel
+
+
+class CudaKernel(TorchKernel):
+    name = "native"
+
+    @classmethod
+    def serves(cls, device: Device) -> bool:
+        return False
