@@ -1,12 +1,14 @@
 """Prompt caching for a Hugging Face Transformers model, over the same engine as vLLM's."""
 
 import hashlib
+import inspect
 from collections.abc import Sequence
 from importlib import metadata
 from types import TracebackType
 from typing import Any
 
 import torch
+from transformers import Cache as ModelCache
 from transformers import DynamicCache
 
 from kvhal.connectors.model_config import plain, rope_types
@@ -22,15 +24,6 @@ __all__ = ["PromptCache"]
 
 # Transformers scales these by the length of the whole sequence, so a prefix's KV depends on what follows it.
 _LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
-# With one of these, token ids alone do not determine the KV.
-_OTHER_INPUTS = (
-    "past_key_values",
-    "inputs_embeds",
-    "position_ids",
-    "token_type_ids",
-    "pixel_values",
-    "input_features",
-)
 
 
 class PromptCache:
@@ -60,7 +53,8 @@ class PromptCache:
     def generate(self, input_ids: torch.Tensor, *, salt: str = "", **options: Any) -> Any:
         """`model.generate`, restoring what is cached of the prompt before it and storing the rest after."""
         mask = options.pop("attention_mask", None)
-        if other := [name for name in _OTHER_INPUTS if options.get(name) is not None]:
+        # Any other tensor is an input to the model, and then token ids alone do not determine the KV.
+        if other := [name for name, value in options.items() if isinstance(value, torch.Tensor | ModelCache)]:
             raise ValueError(f"{other[0]} changes the KV of the tokens; call the model's own generate")
         if mask is not None and not bool(mask.all()):
             raise ValueError("the prompt is padded; give one prompt, without padding")
@@ -73,13 +67,13 @@ class PromptCache:
                 "several sequences for one prompt are not supported; call the model's own generate"
             )
         past = self.restore(input_ids, salt=salt)
-        options |= {"attention_mask": torch.ones_like(input_ids), "past_key_values": past, "use_cache": True}
+        options |= {"attention_mask": torch.ones_like(input_ids), _cache_argument(self._model): past, "use_cache": True}
         output = self._model.generate(input_ids, **options)
         self.store(input_ids, past, salt=salt)
         return output
 
     def restore(self, input_ids: torch.Tensor, *, salt: str = "") -> Any:
-        """A `DynamicCache` of the prompt's cached start, which may be empty. It never covers the last token."""
+        """A `DynamicCache` of the prompt's cached start, which may be empty and omits the last token."""
         tokens = _tokens(input_ids)[:-1]
         past, self.last_restore = DynamicCache(config=self._model.config), None
         if hit_tokens := self._finder.lookup(Prompt(tokens, salt)):
@@ -93,12 +87,12 @@ class PromptCache:
                     past.update(keys[:, :, :kept], values[:, :, :kept], layer)
         return past
 
-    def store(self, input_ids: torch.Tensor, past_key_values: Any, *, salt: str = "") -> Result | None:
+    def store(self, input_ids: torch.Tensor, past: Any, *, salt: str = "") -> Result | None:
         """Store the KV that the model computed for `input_ids`. None if they do not fill a chunk."""
-        tokens = _tokens(input_ids)[: past_key_values.get_seq_length()]
+        tokens = _tokens(input_ids)[: past.get_seq_length()]
         if not (chunks := len(tokens) // self._chunk_tokens):
             return None
-        tensors = [tensor.contiguous() for tensor in _tensors(past_key_values)]
+        tensors = [tensor.contiguous() for tensor in _tensors(past)]
         whole = [tensor[:, :, : chunks * self._chunk_tokens] for tensor in tensors]
         return self._attach(whole).store(Prompt(tokens, salt), range(chunks)).result()
 
@@ -131,12 +125,18 @@ def _tokens(input_ids: torch.Tensor) -> list[int]:
     return input_ids[0].tolist()
 
 
+def _cache_argument(model: Any) -> str:
+    """Transformers renamed it in the course of version 5."""
+    renamed = "cache" in inspect.signature(model.prepare_inputs_for_generation).parameters
+    return "cache" if renamed else "past_key_values"
+
+
 def _tensors(past: Any) -> list[torch.Tensor]:
     return [tensor for layer in past.layers for tensor in (layer.keys, layer.values)]
 
 
 def _sample_kv(model: Any) -> list[torch.Tensor]:
-    """The KV of one token, which shows every layer's shape and dtype. Refuses a model that cannot be cached."""
+    """One token's KV, which shows each layer's shape and dtype. Refuses a model that cannot be cached."""
     name = type(model).__name__
     if model.config.is_encoder_decoder or not model.can_generate():
         raise SetupError(f"{name} is not a decoder-only language model; load one with AutoModelForCausalLM")
@@ -151,9 +151,8 @@ def _sample_kv(model: Any) -> list[torch.Tensor]:
             f"{name} uses {scaling.pop()} rope, so a prefix's KV depends on what follows; use vLLM"
         )
     with torch.no_grad():
-        past = model(
-            torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=True
-        ).past_key_values
+        output = model(torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=True)
+    past = getattr(output, _cache_argument(model), None)
     kinds = {type(layer).__name__ for layer in getattr(past, "layers", [past])}
     if kinds != {"DynamicLayer"}:
         raise SetupError(
