@@ -25,6 +25,8 @@ class _Report:
     platforms: dict[str, "Platform"] = field(default_factory=dict)
     asked: dict[str, str] = field(default_factory=dict)
     """The `platform` and `transfer` settings, where they are set."""
+    preferred: dict[str, str] | None = None
+    """The `platform` that kvhal was built for, with a `reason` if it is not here."""
     selected: dict[str, str] | None = None
     problems: list[str] = field(default_factory=list)
 
@@ -55,9 +57,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(report: _Report, settings: Settings | None) -> None:
     from kvhal.conformance.survey import choose, survey
-    from kvhal.hal import State
+    from kvhal.hal import State, open_device
+    from kvhal.hal.registry import preferred_platform
 
     report.platforms = survey()
+    if (preferred := preferred_platform()) is not None:
+        report.preferred = {"platform": preferred}
+        try:
+            open_device(preferred)
+        except Exception as error:  # noqa: BLE001 - a backend may raise anything
+            report.preferred["reason"] = str(error)
     if settings is None:
         return
     report.asked = {
@@ -101,8 +110,13 @@ def _show(report: _Report) -> None:
         print()
         _show_platform(name, found)
     print()
+    how = "detected"
+    if (preferred := report.preferred) is not None:
+        lack = f", which cannot be used here: {preferred['reason']}" if "reason" in preferred else ""
+        _line("Built for: ", preferred["platform"] + lack)
+        how = how if lack else "as built"
     if report.selected is not None:
-        how = ", ".join(f"{key} = {value}" for key, value in report.asked.items()) or "detected"
+        how = ", ".join(f"{key} = {value}" for key, value in report.asked.items()) or how
         _line(
             "Selected: ",
             f"platform {report.selected['platform']}, kernel {report.selected['kernel']} ({how})",

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from importlib.metadata import entry_points
+from importlib.metadata import PackageNotFoundError, distribution, entry_points
 from typing import Any
 
 import torch
@@ -17,7 +17,13 @@ log = logging.getLogger(__name__)
 @functools.cache
 def backends() -> dict[str, type[Device] | HalError]:
     """Each backend by platform, the highest priority first, or why it could not be loaded."""
-    return _load("kvhal.backends", Device)
+    found = _load("kvhal.backends", Device)
+    # A second entry point for a backend is only another name for its platform.
+    return {
+        name: kind
+        for name, kind in found.items()
+        if isinstance(kind, HalError) or name == kind.platform or found.get(kind.platform) is not kind
+    }
 
 
 @functools.cache
@@ -31,15 +37,24 @@ def platforms() -> list[str]:
     return list(backends())
 
 
+@functools.cache
+def preferred_platform() -> str | None:
+    """The PLATFORM that kvhal was built for, if it was given one."""
+    try:
+        return distribution("kvhal").read_text("extra_metadata/platform")
+    except PackageNotFoundError:
+        return None
+
+
 def open_device(platform: str | None = None, index: int = 0) -> Device:
-    """A device of the named platform or, with no name, of the best one that this machine has."""
+    """A device of the named platform.
+
+    With no name, of the platform that kvhal was built for or, failing that, of the best one that is here.
+    """
     if platform is not None:
-        backend = backends().get(platform)
-        if backend is None:
-            raise UnavailableError(f"there is no platform {platform!r}; use one of {', '.join(platforms())}")
-        if isinstance(backend, HalError):
-            raise backend
-        return backend.open(index)
+        return _backend_named(platform).open(index)
+    if (preferred := preferred_platform()) is not None and _is_present(preferred):
+        return open_device(preferred, index)
     for name, backend in backends().items():
         if isinstance(backend, HalError) or not backend.detected:
             continue
@@ -60,6 +75,28 @@ def device_of(tensor: torch.Tensor) -> Device:
     raise UnavailableError(
         f"no backend handles tensors on {tensor.device}; the installed ones are {', '.join(platforms())}"
     )
+
+
+def _backend_named(platform: str) -> type[Device]:
+    if (backend := backends().get(platform)) is None:
+        targets = {point.name: point.value for point in entry_points(group="kvhal.backends")}
+        if platform not in targets:
+            raise UnavailableError(f"there is no platform {platform!r}; use one of {', '.join(platforms())}")
+        backend = next(kind for name, kind in backends().items() if targets[name] == targets[platform])
+    if isinstance(backend, HalError):
+        raise backend
+    return backend
+
+
+@functools.cache
+def _is_present(preferred: str) -> bool:
+    """Cached, so that the reason is logged once."""
+    try:
+        _backend_named(preferred).count()
+    except HalError as reason:
+        log.warning("Not using %s, which kvhal was built for: %s", preferred, reason)
+        return False
+    return True
 
 
 def _load(group: str, base: type) -> dict[str, Any]:
