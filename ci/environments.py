@@ -6,24 +6,38 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from tempfile import TemporaryFile
 
 ROOT = Path(__file__).resolve().parent.parent
-HOME = Path(os.environ.get("CI_ENV_DIR") or Path.home() / ".cache" / "kvhal-ci")
+HOME = Path(os.environ.get("CI_ENV_DIR") or Path.home() / ".cache" / "kvhal-ci").absolute()
 RECIPES = ROOT / "ci" / "envs"
 # A change to one of these needs a new editable install.
-BUILD_INPUTS = ("pyproject.toml", "ci/build_hook.py", "kernels/**/*.c", "kernels/**/*.h", "kernels/**/*.cu")
+BUILD_INPUTS = ("pyproject.toml", "ci/build_hook.py", "ci/native_build.py", "kernels/*/csrc/*")
+LOG_CHARACTERS_SHOWN = 6000
+
+
+class SetupError(Exception):
+    """The message's last line says what failed."""
 
 
 def variables(name: str) -> dict[str, str]:
-    """The process environment of a command in that Python environment."""
-    # Packages are installed without bytecode; unless it may be written, every start compiles torch again.
-    unwanted = ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "PLATFORM", "NO_NATIVE_EXT")
-    kept = {key: value for key, value in os.environ.items() if key not in unwanted}
+    """The process environment of a lane's command in that Python environment."""
+    unwanted = ("PYTHONPATH", "PLATFORM", "NO_NATIVE_EXT")
     return {
-        **{key: value for key, value in kept.items() if not key.startswith("KVHAL_")},
+        key: value
+        for key, value in activated(name).items()
+        if key not in unwanted and not key.startswith("KVHAL_")
+    }
+
+
+def activated(name: str) -> dict[str, str]:
+    """The caller's variables, with that Python environment first and usage reports off."""
+    return {
+        # Packages are installed without bytecode; unless it may be written, every start compiles torch again.
+        **{key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"},
         "PATH": f"{HOME / name / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "VIRTUAL_ENV": str(HOME / name),
         "VLLM_NO_USAGE_STATS": "1",
@@ -32,36 +46,62 @@ def variables(name: str) -> dict[str, str]:
     }
 
 
-def prepare(name: str, log: IO[str]) -> None:
-    """Bring the environment up to date with its recipe and this checkout. Raises if a step fails."""
+def prepare(name: str) -> None:
+    """Bring the environment up to date with its recipe and this checkout."""
     home, recipe = HOME / name, RECIPES / f"{name}.sh"
-    HOME.mkdir(parents=True, exist_ok=True)
-
-    def run(*command: str | Path) -> None:
-        subprocess.run(command, cwd=ROOT, env=variables(name), stdout=log, stderr=log, check=True)
-
-    with open(HOME / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        built, wanted = home / "recipe.stamp", _digest([recipe, RECIPES / "common.sh"])
-        if _read(built) != wanted or not (home / "bin" / "python").exists():
-            run("bash", "-euc", 'source "$0"; make_venv "$1"', RECIPES / "common.sh", sys.executable)
-            run("bash", "-euo", "pipefail", "-c", 'source "$0"; source "$1"', RECIPES / "common.sh", recipe)
+    with locked(name):
+        built, wanted = home / "recipe.stamp", digest([recipe, RECIPES / "common.sh"])
+        if read(built) != wanted or not (home / "bin" / "python").exists():
+            shell(variables(name), 'make_venv "$1"', sys.executable)
+            shell(variables(name), 'source "$1"', recipe)
             built.write_text(wanted)
         # The token is kept in the checkout too, because a fresh clone in the same place has no native code.
-        inputs = _digest(path for pattern in BUILD_INPUTS for path in sorted(ROOT.glob(pattern)))
+        inputs = digest(matching(BUILD_INPUTS))
         ours, theirs = ROOT / ".ci_cache" / name, home / "install.stamp"
-        if not _read(ours).startswith(inputs) or _read(ours) != _read(theirs):
-            with open(HOME / "checkout.lock", "w") as checkout_lock:
-                fcntl.flock(checkout_lock, fcntl.LOCK_EX)
-                run("pip", "install", "--no-build-isolation", "--no-deps", "--editable", ".")
+        if not read(ours).startswith(inputs) or read(ours) != read(theirs):
+            with locked("checkout"):
+                shell(variables(name), "pip install --no-build-isolation --no-deps --editable .")
             ours.parent.mkdir(exist_ok=True)
             ours.write_text(inputs + secrets.token_hex(8))
-            theirs.write_text(_read(ours))
+            theirs.write_text(read(ours))
 
 
-def _read(path: Path) -> str:
+def require_cpu_torch(name: str) -> None:
+    """A fake accelerator cannot stand beside the real one that a CUDA build of torch holds."""
+    if any((HOME / name).glob("lib/*/site-packages/torch/lib/libtorch_cuda.so")):
+        raise SetupError(
+            f"This lane needs a CPU build of torch, and pip chose a CUDA build. Remove {HOME / name}, set "
+            "PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds, and run it again."
+        )
+
+
+def shell(environment: dict[str, str], script: str, *arguments: str | Path) -> None:
+    """Run bash in the checkout, with the helpers of common.sh. Only a failure's output is kept."""
+    command = ["bash", "-euo", "pipefail", "-c", f'source "$0"; {script}', RECIPES / "common.sh", *arguments]
+    with TemporaryFile("w+", errors="replace") as log:
+        if status := subprocess.call(command, cwd=ROOT, env=environment, stdout=log, stderr=log):
+            log.seek(0)
+            raise SetupError(
+                f"{log.read()[-LOG_CHARACTERS_SHOWN:]}\n"
+                f"Could not set up {environment['VIRTUAL_ENV']}: a step ended with status {status}."
+            )
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    HOME.mkdir(parents=True, exist_ok=True)
+    with open(HOME / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def read(path: Path) -> str:
     return path.read_text() if path.exists() else ""
 
 
-def _digest(paths: Iterable[Path]) -> str:
+def matching(patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(ROOT.glob(pattern)) if path.is_file()]
+
+
+def digest(paths: Iterable[Path]) -> str:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

@@ -1,6 +1,7 @@
 """Runs the lanes of ci/lanes.json. It needs only the standard library, as it runs before any set-up."""
 
 import argparse
+import glob
 import json
 import os
 import shlex
@@ -9,78 +10,145 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import IO
 
 import environments
 
+HOSTED_RUNNER = "ubuntu-24.04"
+POLL_S = 0.2
+
 
 @dataclass(frozen=True)
 class Lane:
+    """docs/testing.md describes the fields."""
+
     name: str
     about: str
-    env: str
+    platform: str | None
+    version: str | None
+    evidence: str | None
     run: list[str]
+    env: str | None = None
+    runner: list[str] | None = None
     quick: bool = False
+    needs_cpu_torch: bool = False
 
 
-def run_lane(lane: Lane, extra: list[str], log: IO[str]) -> bool:
+@dataclass
+class Outcome:
+    passed: bool = True
+    seconds: float = 0
+    summaries: list[str] = field(default_factory=list)
+    """The last line that each command printed."""
+
+    @property
+    def word(self) -> str:
+        return "passed" if self.passed else "FAILED"
+
+
+def run_lane(lane: Lane, extra: list[str], log: IO[str]) -> Outcome:
     """A lane that cannot be set up fails."""
-    with tempfile.TemporaryFile("w+") as setup_log:
+    if lane.env is not None:
         try:
-            environments.prepare(lane.env, setup_log)
-        except subprocess.CalledProcessError as error:
-            setup_log.seek(0)
-            print(f"{setup_log.read()[-6000:]}\nCould not set up {lane.env}: {error}", file=log, flush=True)
-            return False
-    passed = True
+            environments.prepare(lane.env)
+            if lane.needs_cpu_torch:
+                environments.require_cpu_torch(lane.env)
+        except environments.SetupError as error:
+            print(error, file=log, flush=True)
+            return Outcome(False, summaries=[str(error).splitlines()[-1]])
+    outcome = Outcome()
     for line in lane.run:
-        command = shlex.split(line) + (extra if line.startswith("pytest") else [])
+        command = [path for word in shlex.split(line) for path in expand(word)]
+        command += extra if command[0] in ("pytest", "python") else []
         print(f"$ {shlex.join(command)}", file=log, flush=True)
-        variables = environments.variables(lane.env)
-        passed &= not subprocess.call(command, cwd=environments.ROOT, env=variables, stdout=log, stderr=log)
-    return passed
+        if lane.env is None:
+            command[0], variables = sys.executable if command[0] == "python" else command[0], None
+        else:
+            variables = environments.variables(lane.env)
+        status, summary = run_command(command, variables, log)
+        outcome.passed &= status == 0
+        outcome.summaries.append(summary or f"{line.split()[0]} ended with status {status}")
+    return outcome
 
 
-def report_lane(lane: Lane, extra: list[str], live: bool) -> tuple[bool, float]:
+def expand(word: str) -> list[str]:
+    return sorted(glob.glob(word, root_dir=environments.ROOT)) or [word]
+
+
+def run_command(command: list[str], variables: dict[str, str] | None, log: IO[str]) -> tuple[int, str]:
+    """Returns its status and last line. It writes to a file, as a process left behind would hold a pipe."""
+    with tempfile.NamedTemporaryFile("a") as sink, open(sink.name, errors="replace") as source:
+        try:
+            process = subprocess.Popen(
+                command, cwd=environments.ROOT, env=variables, stdout=sink, stderr=sink
+            )
+        except OSError as error:
+            return 127, str(error)
+        status, output = None, ""
+        while status is None:
+            with suppress(subprocess.TimeoutExpired):
+                status = process.wait(POLL_S)
+            print(news := source.read(), end="", file=log, flush=True)
+            output += news
+    return status, output.strip().rpartition("\n")[2]
+
+
+def report_lane(lane: Lane, extra: list[str], live: bool) -> Outcome:
     """Unless `live`, a lane's output is printed whole when it ends, so that lanes do not interleave."""
     print(f"=== {lane.name}: {lane.about}", flush=True)
     started = time.monotonic()
     with tempfile.TemporaryFile("a+", errors="replace") as log:
-        passed = run_lane(lane, extra, sys.stdout if live else log)
+        outcome = run_lane(lane, extra, sys.stdout if live else log)
         log.seek(0)
-        print(f"{log.read()}=== {lane.name} {'passed' if passed else 'FAILED'}", flush=True)
-    return passed, time.monotonic() - started
+        print(f"{log.read()}=== {lane.name} {outcome.word}", flush=True)
+    outcome.seconds = time.monotonic() - started
+    return outcome
 
 
-def main() -> int:
-    entries = json.loads((environments.ROOT / "ci" / "lanes.json").read_text())
-    lanes = {entry["name"]: Lane(**entry) for entry in entries}
+def read_lanes() -> list[Lane]:
+    return [Lane(**entry) for entry in json.loads((environments.ROOT / "ci" / "lanes.json").read_text())]
+
+
+def make_parser(lanes: list[Lane]) -> argparse.ArgumentParser:
+    listing = [f"  {lane.name:18}{lane.about}" for lane in lanes]
+    listing.append(f"  {'quick':18}{' and '.join(lane.name for lane in lanes if lane.quick)}")
     parser = argparse.ArgumentParser(
         prog="ci/test",
-        usage="ci/test [LANE ...] [--jobs N] [-- PYTEST_ARGUMENT ...]",
-        description=f"Runs every lane, or those named. Environments are kept in {environments.HOME} "
-        "(CI_ENV_DIR).",
-        epilog="lanes:\n"
-        + "".join(f"  {lane.name:16}{lane.about}\n" for lane in lanes.values())
-        + f"  {'quick':16}{' and '.join(lane.name for lane in lanes.values() if lane.quick)}",
+        usage="ci/test [LANE ...] [--jobs N] [--matrix] [-- ARGUMENT ...]",
+        description="Runs every lane that needs no accelerator, or those named.\n"
+        f"Environments are kept in {environments.HOME} (CI_ENV_DIR).",
+        epilog="\n".join(["lanes:", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="LANE")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4), help="lanes at a time")
-    words = sys.argv[1:]
+    parser.add_argument("--matrix", action="store_true", help="only print the lanes, for GitHub Actions")
+    return parser
+
+
+def main() -> int:
+    lanes = read_lanes()
+    parser, words = make_parser(lanes), sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
-    arguments, extra = parser.parse_args(words[:split]), words[split + 1 :]
-    if unknown := set(arguments.names) - {*lanes, "quick"}:
-        parser.error(f"no lane {', '.join(sorted(unknown))}; use {', '.join(lanes)} or quick")
-    names = arguments.names or list(lanes)
-    chosen = [lane for lane in lanes.values() if lane.name in names or (lane.quick and "quick" in names)]
+    arguments, extra = parser.parse_intermixed_args(words[:split]), words[split + 1 :]
+    known = [lane.name for lane in lanes]
+    if unknown := set(arguments.names) - {*known, "quick"}:
+        parser.error(f"no lane {', '.join(sorted(unknown))}; use {', '.join(known)} or quick")
+    names = arguments.names or [lane.name for lane in lanes if lane.runner is None]
+    # They start in the file's order, which is the longest first.
+    chosen = [lane for lane in lanes if lane.name in names or (lane.quick and "quick" in names)]
+    if arguments.matrix:
+        print(json.dumps([{"lane": lane.name, "runner": lane.runner or [HOSTED_RUNNER]} for lane in chosen]))
+        return 0
     jobs = max(1, min(arguments.jobs, len(chosen)))
     with ThreadPoolExecutor(jobs) as pool:
-        results = list(pool.map(lambda lane: report_lane(lane, extra, live=jobs == 1), chosen))
-    for lane, (passed, seconds) in zip(chosen, results, strict=True):
-        print(f"{lane.name:16}{'passed' if passed else 'FAILED':8}{seconds:5.0f} s")
-    return 0 if all(passed for passed, _ in results) else 1
+        outcomes = list(pool.map(lambda lane: report_lane(lane, extra, live=jobs == 1), chosen))
+    print()
+    for lane, outcome in zip(chosen, outcomes, strict=True):
+        print(f"{lane.name:18}{outcome.word:8}{outcome.seconds:5.0f} s", *outcome.summaries, sep="\n    ")
+    return 0 if all(outcome.passed for outcome in outcomes) else 1
 
 
 if __name__ == "__main__":
