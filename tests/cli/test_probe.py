@@ -118,3 +118,23 @@ def test_a_plug_in_that_breaks_torch_is_named_with_the_remedy(tmp_path):
     assert (ended.returncode, ended.stderr) == (1, "")
     for part in ("libodd.so: cannot open", "the plug-in torch_odd", "TORCH_DEVICE_BACKEND_AUTOLOAD=0"):
         assert part in " ".join(ended.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("preferred", "shown"),
+    [
+        ("sim", "Built for: sim Selected: platform sim, kernel torch (as built)"),
+        (
+            "gone",
+            "Built for: gone, which cannot be used here: there is no platform 'gone'; use one of sim "
+            "Selected: platform sim, kernel torch (detected)",
+        ),
+    ],
+)
+def test_the_platform_that_it_was_built_for(sim_only, monkeypatch, capsys, preferred, shown):
+    monkeypatch.delenv("KVHAL_PLATFORM")
+    monkeypatch.setattr(SimDevice, "detected", preferred == "gone")
+    monkeypatch.setattr(registry, "preferred_platform", lambda: preferred)
+    registry._is_present.cache_clear()
+    assert main(["probe"]) == 0
+    assert " ".join(capsys.readouterr().out.split()).endswith(shown)

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.install.machine import ROOT, Machine, run
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A repository of the working tree's files, with nothing that git ignores."""
+    folder = tmp_path_factory.mktemp("checkout")
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+    run(*git, "init", cwd=folder)
+    run(*git, f"--git-dir={folder / '.git'}", f"--work-tree={ROOT}", "add", "--all", cwd=ROOT)
+    run(*git, "checkout-index", "--all", cwd=folder)
+    run(*git, "commit", "--no-verify", "--message=The working tree", cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path / "some machine")

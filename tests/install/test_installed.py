@@ -1,0 +1,100 @@
+"""kvhal as users get it, run outside any checkout."""
+
+import sys
+import tarfile
+import zipfile
+from importlib.metadata import version
+
+import pytest
+
+from tests.install.machine import run
+
+OFFLINE = ("--no-index", "--no-build-isolation")
+ON_THE_CPU = {"platform": "cpu", "kernel": "native"}
+
+
+@pytest.fixture(scope="module")
+def distributions(checkout, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout, cwd=folder)
+    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def test_the_sdist_has_the_true_version_and_nothing_built(distributions):
+    sdist, wheel = distributions
+    name = f"kvhal-{version('kvhal')}"
+    assert sdist.name == f"{name}.tar.gz"
+    assert wheel.name.startswith(f"{name}-py3-none-linux_")
+    with tarfile.open(sdist) as archive:
+        assert f"\nVersion: {version('kvhal')}\n" in archive.extractfile(f"{name}/PKG-INFO").read().decode()
+        assert [member for member in archive.getnames() if member.endswith((".so", ".pyc"))] == []
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_probe_conform_and_demo_run(machine, distributions, checkout, source):
+    if source == "wheel":
+        machine.install(*OFFLINE, f"{distributions[1]}[demo]")
+    else:
+        machine.install("--no-cache-dir", f"git+{checkout.as_uri()}")
+    where = machine.run("-c", "import kvhal; print(kvhal.__file__)").stdout
+    assert where.startswith(str(machine.packages))
+    probe = machine.kvhal("probe")
+    assert (probe["selected"], probe["preferred"]) == (ON_THE_CPU, None)
+    results = machine.kvhal("conform", "--kernel", "native")["results"]
+    assert {result["outcome"] for result in results if result["name"].endswith("[native]")} == {"passed"}
+    demo = machine.kvhal("demo", "--tokens", "300")
+    assert (demo["restored_tokens"], demo["kernel"], demo["answers_match"]) == (256, "native", True)
+
+
+def test_with_no_native_code_and_no_preferred_device(machine, checkout):
+    machine.install(*OFFLINE, checkout, NO_NATIVE_EXT=1, PLATFORM="musa")
+    assert list(machine.packages.rglob("*.so")) == []
+    probe = machine.kvhal("probe")
+    assert probe["selected"] == {"platform": "cpu", "kernel": "torch"}
+    native = probe["platforms"]["cpu"]["kernels"]["native"]
+    assert native["state"] == "absent"
+    assert "NO_NATIVE_EXT=1" in native["reason"]
+    assert probe["preferred"]["platform"] == "musa"
+    assert "torch_musa is not installed" in probe["preferred"]["reason"]
+
+
+def test_with_no_compiler_and_a_platform_that_needs_a_package(machine, checkout, tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "torch_npu-99-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(
+            "torch_npu-99.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch-npu\nVersion: 99\n"
+        )
+        wheel.writestr("torch_npu-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("torch_npu-99.dist-info/RECORD", "")
+    monkeypatch.delenv("CC", raising=False)
+    machine.install(*OFFLINE, "--find-links", tmp_path, checkout, PATH=tmp_path, PLATFORM="ascend-a3")
+    assert (machine.packages / "torch_npu-99.dist-info").exists()
+    probe = machine.kvhal("probe")
+    assert probe["selected"] == {"platform": "cpu", "kernel": "torch"}
+    native = probe["platforms"]["cpu"]["kernels"]["native"]
+    assert native["state"] == "absent"
+    assert "no C compiler" in native["reason"]
+    assert probe["preferred"] == {"platform": "ascend-a3", "reason": probe["platforms"]["ascend"]["reason"]}
+
+
+def test_the_demo_script_borrows_torch_changes_nothing_and_installs_once(machine, checkout, tmp_path):
+    def files():
+        return {path: path.lstat().st_mtime_ns for path in machine.folder.rglob("*") if not path.is_dir()}
+
+    before, home = files(), tmp_path / "environments"
+    variables = {"PYTHON": machine.python, "CI_ENV_DIR": home}
+    first, second = (
+        run(checkout / "ci/demo", "--tokens", "1", cwd=tmp_path, status=2, **variables).stderr
+        for _ in range(2)
+    )
+    assert "Installing" in first
+    assert second.startswith("kvhal demo: --tokens is 1;")
+    [python] = home.glob("*/bin/python")
+    found = run(python, "-c", "import importlib.util as u; print(u.find_spec('torch').origin)", cwd=tmp_path)
+    assert found.stdout.startswith(str(machine.folder))
+    assert files() == before

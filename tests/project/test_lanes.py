@@ -1,0 +1,91 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvhal.hal import Evidence, platforms
+
+ROOT = Path(__file__).parents[2]
+LANES = json.loads((ROOT / "ci/lanes.json").read_text())
+TESTED = {
+    ROOT / word
+    for lane in LANES
+    for line in lane["run"]
+    for word in line.split()
+    if line.startswith("pytest") and word.startswith("tests") and "runner" not in lane
+}
+
+
+def test_some_lane_runs_each_test_file():
+    files = list(ROOT.glob("tests/**/test_*.py"))
+    assert files
+    assert [str(file.relative_to(ROOT)) for file in files if not TESTED & {file, *file.parents}] == []
+
+
+def test_lanes_name_only_what_exists():
+    assert [path for path in TESTED if not path.exists()] == []
+    recipes = {recipe.stem for recipe in ROOT.glob("ci/envs/*.sh")}
+    assert {lane["env"] for lane in LANES if "env" in lane} == recipes - {"common"}
+    assert {lane["platform"] for lane in LANES} == {None, *platforms()} - {"sim"}
+    assert {lane["evidence"] for lane in LANES} <= {None, *(level.value for level in Evidence)}
+
+
+def test_no_lane_claims_an_accelerator_that_it_does_not_run_on():
+    claims = [lane for lane in LANES if lane["evidence"] == "hardware" and lane["platform"] != "cpu"]
+    assert [lane["runner"] for lane in claims] == [
+        ["self-hosted", name] for name in ("cuda", "musa", "ascend")
+    ]
+
+
+def test_the_manual_lists_each_lane():
+    manual = (ROOT / "docs/testing.md").read_text()
+    assert [lane["name"] for lane in LANES if f"`{lane['name']}`" not in manual] == []
+
+
+@pytest.fixture
+def ci_test(tmp_path):
+    """ci/test with lanes of its own."""
+    shutil.copytree(ROOT / "ci", tmp_path / "ci")
+    (tmp_path / "ci/envs/common.sh").write_text("make_venv() { echo 'no such package'; return 3; }")
+    facts = {"about": "", "platform": None, "version": None, "evidence": None}
+    lanes = [
+        {"name": "good", "run": ["python -c 'print(1); print(\"2 passed\")'"]},
+        {"name": "bad", "run": ["python -c 'exit(\"1 failed\")'", "python -c pass"]},
+        {"name": "unset", "env": "core", "run": ["python -c pass"]},
+        {"name": "device", "runner": ["self-hosted", "x"], "run": ["python -c pass"]},
+    ]
+    (tmp_path / "ci/lanes.json").write_text(json.dumps([{**facts, **lane} for lane in lanes]))
+    variables = {**os.environ, "PYTHON": sys.executable, "CI_ENV_DIR": str(tmp_path / "environments")}
+
+    def run(*words, status):
+        ended = subprocess.run([tmp_path / "ci/test", *words], env=variables, capture_output=True, text=True)
+        assert ended.returncode == status, ended.stdout + ended.stderr
+        return ended.stdout + ended.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("jobs", ["1", "3"])
+def test_a_run_ends_with_each_summary_and_fails_if_any_lane_does(ci_test, jobs):
+    shown = ci_test("--jobs", jobs, status=1)
+    assert "no such package" in shown
+    assert [line.split()[:2] for line in shown.rpartition("\n\n")[2].splitlines()] == [
+        *(["good", "passed"], ["2", "passed"]),
+        *(["bad", "FAILED"], ["1", "failed"], ["python", "ended"]),
+        *(["unset", "FAILED"], ["Could", "not"]),
+    ]
+
+
+def test_lanes_by_name(ci_test):
+    assert "bad" not in ci_test("good", "device", status=0)
+    assert "no lane goof; use good, bad, unset, device or quick" in ci_test("goof", status=2)
+
+
+def test_the_workflow_gets_hardware_lanes_only_by_name(ci_test):
+    assert [job["lane"] for job in json.loads(ci_test("--matrix", status=0))] == ["good", "bad", "unset"]
+    named = json.loads(ci_test("--matrix", "device", status=0))
+    assert named == [{"lane": "device", "runner": ["self-hosted", "x"]}]
