@@ -16,6 +16,8 @@ SOURCES = (*environments.BUILD_INPUTS, "kvhal/**/*.py", "backends/**/*.py", "ker
 BUILD_VARIABLES = ("PLATFORM", "NO_NATIVE_EXT", "CC", "CUDACXX")
 SET_UP = """
 make_venv "$1"
+# Before Python 3.12 a new environment has a setuptools of its own, which would hide the one that vLLM pins.
+[ -e "$(site_packages)/outside.pth" ] || pip uninstall --yes setuptools
 printf '%s\\n' "$2" >"$(site_packages)/outside.pth"
 need_system cc gcc libc6-dev || true # The demo then runs on the torch kernel, and says so.
 pip install --no-compile "$3" ${4:+"$TORCH"}
