@@ -30,10 +30,10 @@ class Workers:
         with self._changed:
             if self._closed:
                 raise RuntimeError(f"{self._name} is closed")
-            self.unfinished += 1
-            if self._threads < min(self.unfinished, self._most_threads):
+            if self._threads < min(self.unfinished + 1, self._most_threads):
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
                 self._threads += 1
+            self.unfinished += 1
             self._jobs.put((job, future))
         return future
 

@@ -68,7 +68,7 @@ def load_settings(arguments: Mapping[str, object] | None = None, source: str = "
     """Raises `SetupError` for an unknown key or a bad value. An empty or null value means the default."""
     chosen: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    given = (Given(key, value, source, Path.cwd()) for key, value in (arguments or {}).items())
+    given = (Given(key, value, source, Path()) for key, value in (arguments or {}).items())
     for key, value, origin, folder in (*_from_file(), *_from_environment(), *given):
         if key not in READERS:
             raise SetupError(f"{reprlib.repr(key)} in {origin} is not a setting; {_suggestion(key)}")
@@ -106,7 +106,7 @@ def _from_environment() -> Iterator[Given]:
         # Kubernetes sets KVHAL_PORT, KVHAL_SERVICE_HOST and more for a service that is named kvhal.
         if key not in READERS and {"port", "service"} & set(key.split("_")):
             continue
-        yield Given(key, value, f"the variable {variable}", Path.cwd())
+        yield Given(key, value, f"the variable {variable}", Path())
 
 
 def _suggestion(key: object) -> str:

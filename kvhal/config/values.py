@@ -83,7 +83,11 @@ def path(value: object, base: Path) -> Path:
         raise ValueError("it names a home folder that does not exist; give the full path")
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", expanded):
         raise ValueError("it is a URL; give a path")
-    return Path(os.path.normpath(base / expanded))
+    try:
+        os.fsencode(expanded)
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot spell it as a file name; set LC_ALL=C.UTF-8") from None
+    return Path(os.path.abspath(base / expanded))
 
 
 def format_size(size_bytes: float) -> str:

@@ -1,5 +1,6 @@
 """Reads a settings file, within limits, leaving every value as the text that was typed."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -9,6 +10,8 @@ from kvhal.errors import SetupError
 LARGEST_FILE_BYTES = 1 << 20
 _MOST_VALUES = 10_000
 _DEEPEST = 16
+# Text pasted from a web page has them, and YAML then blames the next line.
+_NO_BREAK_SPACE = re.compile(rb"^[ \t]*\w+(:\xc2\xa0|\xc2\xa0:)", re.MULTILINE)
 
 
 def read_mapping(file: Path) -> dict[str, object]:
@@ -20,6 +23,9 @@ def read_mapping(file: Path) -> dict[str, object]:
         raise SetupError(f"cannot read the settings file {file}: {error.strerror}; check the path") from None
     if len(data) > LARGEST_FILE_BYTES:
         raise SetupError(f"{file} is over 1 MiB, which no settings file needs; check the path")
+    if pasted := _NO_BREAK_SPACE.search(data):
+        number = data.count(b"\n", 0, pasted.start()) + 1
+        raise SetupError(f"{file}, line {number}: there is a no-break space by the ':'; type a plain space")
     try:
         _check_size(data)
         root = yaml.compose(data, Loader=yaml.SafeLoader)

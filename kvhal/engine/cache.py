@@ -22,6 +22,8 @@ class Cache:
     """`settings` are those of docs/settings.md, and win over the file and the environment."""
 
     def __init__(self, device: Device | None = None, **settings: object) -> None:
+        if device is not None and not isinstance(device, Device):
+            raise SetupError(f"the device is {device!r}; give one from kvhal.hal.device_of or open_device")
         loaded = load_settings(settings)
         self._start(device or open_device(loaded.platform), loaded, 1)
 
@@ -45,13 +47,15 @@ class Cache:
         which part of the KV this rank holds; ranks that hold the same bytes give the same one. `name` is only
         a label, for people who inspect the records.
         """
-        groups = [groups] if isinstance(groups, Group) else list(groups)
-        if not groups or not all(isinstance(group, Group) for group in groups):
+        self.runtime.require_open()
+        groups = [groups] if isinstance(groups, Group) else groups
+        if not (isinstance(groups, Sequence) and groups and all(isinstance(one, Group) for one in groups)):
             raise SetupError("attach takes a Group, or a list of them; wrap the KV tensors in one")
-        if not (isinstance(model, str) and model and isinstance(shard, str)):
-            raise SetupError(
-                f"model is {model!r} and shard {shard!r}; give text, with a model that is not empty"
-            )
+        for what, text in (("model", model), ("shard", shard), ("name", name)):
+            if not isinstance(text, str):
+                raise SetupError(f"{what} is {text!r}; give text")
+        if not model:
+            raise SetupError("model is empty, so any two models would share entries; give its fingerprint")
         settings = self.runtime.settings
         unit = math.lcm(*(group.block_tokens for group in groups))
         chunk_tokens = -(-settings.chunk_tokens // unit) * unit
@@ -62,15 +66,19 @@ class Cache:
                 "namespace": settings.namespace,
                 "shard": shard,
                 "group": index,
+                "groups": len(groups),
+                "chunk_tokens": chunk_tokens,
+                "layout": group.layout,
             }
-            identity |= {"groups": len(groups), "chunk_tokens": chunk_tokens, "layout": group.layout}
             words: dict[str, object] = {
                 "model": (name or model)[-_LONGEST_NAME:],
                 "shard": shard[:_LONGEST_NAME],
                 "group": index,
+                "namespace": settings.namespace[:_LONGEST_NAME],
+                "dtypes": group.dtypes[:8],
+                "chunk_tokens": chunk_tokens,
+                "block_tokens": group.block_tokens,
             }
-            words |= {"namespace": settings.namespace[:_LONGEST_NAME], "dtypes": group.dtypes[:8]}
-            words |= {"chunk_tokens": chunk_tokens, "block_tokens": group.block_tokens}
             shape = (chunk_tokens, group.block_tokens, group.window_tokens, group.table.block_bytes)
             spaces.append(Space(Space.digest_of(identity), canonical(words), *shape))
             self._require_usable(group, spaces[-1])
@@ -85,7 +93,7 @@ class Cache:
         return counts
 
     def flush(self) -> bool:
-        """Wait until every store so far has reached the lower tiers or been dropped. False if they stalled."""
+        """Wait until every store has reached the lower tiers or been dropped. False if they stalled."""
         return self.runtime.flush()
 
     def close(self) -> None:

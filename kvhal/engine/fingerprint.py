@@ -6,6 +6,7 @@ Training, merging and quantising change every sample.
 
 import hashlib
 import json
+import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -61,10 +62,13 @@ def _sample_starts(size_bytes: int, samples: int) -> Iterable[int]:
 
 
 def _tensor_digest(name: str, tensor: torch.Tensor) -> bytes:
+    if not isinstance(tensor, torch.Tensor):
+        raise SetupError(f"the weight {name} is a {type(tensor).__name__}; give only tensors")
     state = hashlib.sha256(canonical([name, str(tensor.dtype), list(tensor.shape)]))
     if tensor.is_meta:
         raise SetupError(f"the tensor {name} has no data in memory; fingerprint the model's folder instead")
-    data = tensor.detach().reshape(-1).contiguous().view(torch.uint8) if tensor.numel() else torch.empty(0)
+    # A lone element counts as contiguous whatever its stride, but cannot be seen as bytes with that stride.
+    data = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if samples := [data[at : at + _SAMPLE_BYTES] for at in _sample_starts(data.numel(), _SAMPLES_PER_TENSOR)]:
         copy = bytearray(sum(len(sample) for sample in samples))
         torch.frombuffer(copy, dtype=torch.uint8).copy_(torch.cat(samples))
@@ -77,7 +81,7 @@ def _file_digests(path: Path) -> list[bytes]:
         descriptor, size_bytes = file.fileno(), os.fstat(file.fileno()).st_size
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         if path.suffix == ".safetensors":
-            regions = list(_safetensors_regions(path, descriptor))
+            regions = list(_safetensors_regions(path, descriptor, size_bytes))
         else:
             regions = [([size_bytes], 0, size_bytes, max(size_bytes // _BLIND_STEP_BYTES, 1024))]
         digests = []
@@ -89,19 +93,23 @@ def _file_digests(path: Path) -> list[bytes]:
         return digests
 
 
-def _safetensors_regions(path: Path, descriptor: int) -> Iterator[tuple[list[object], int, int, int]]:
+def _safetensors_regions(
+    path: Path, descriptor: int, size_bytes: int
+) -> Iterator[tuple[list[object], int, int, int]]:
     try:
         (header_bytes,) = struct.unpack("<Q", os.pread(descriptor, 8, 0))
         if header_bytes > _LONGEST_HEADER_BYTES:
             raise ValueError(f"its header claims {header_bytes} bytes")
         for name, tensor in json.loads(os.pread(descriptor, header_bytes, 8)).items():
             if name != "__metadata__":
-                start, end = tensor["data_offsets"]
+                start, end = map(operator.index, tensor["data_offsets"])
+                if not 0 <= start <= end <= size_bytes - 8 - header_bytes:
+                    raise ValueError(f"the tensor {name} lies outside it")
                 yield (
                     [name, tensor["dtype"], tensor["shape"]],
                     8 + header_bytes + start,
                     end - start,
                     _SAMPLES_PER_TENSOR,
                 )
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (struct.error, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise SetupError(f"{path} is not a safetensors file ({error}); download it again") from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import reprlib
 import sys
 from array import array
 from collections.abc import Sequence
@@ -20,7 +21,8 @@ class Media:
     """A hash of its content."""
 
     def __post_init__(self) -> None:
-        if self.start < 0 or self.length < 1 or not isinstance(self.identity, str):
+        whole = isinstance(self.start, int) and isinstance(self.length, int)
+        if not (whole and self.start >= 0 and self.length >= 1 and isinstance(self.identity, str)):
             raise ValueError(f"{self} needs a start from 0, a length from 1 and an identity that is text")
 
 
@@ -34,6 +36,14 @@ class Prompt:
     adapter: str = ""
     """The fingerprint of the adapter that the request runs under."""
     media: Sequence[Media] = ()
+
+    def __post_init__(self) -> None:
+        for name, value in (("salt", self.salt), ("adapter", self.adapter)):
+            if not isinstance(value, str):
+                raise ValueError(f"the {name} is a {type(value).__name__}; give text, or '' for none")
+        # An iterator would be spent by the first look-up, and the store would then go without its media.
+        if not (isinstance(self.media, Sequence) and all(isinstance(item, Media) for item in self.media)):
+            raise ValueError(f"media is {reprlib.repr(self.media)}; give a list of Media")
 
 
 def canonical(value: object) -> bytes:
@@ -58,8 +68,9 @@ def chunk_hashes(
         tokens.byteswap()
     media: dict[int, list[tuple[int, int, str]]] = {}
     for item in prompt.media:
-        # The chain carries an item on from the chunk in which it starts.
-        media.setdefault(item.start // chunk_tokens, []).append((item.start, item.length, item.identity))
+        # The chain carries an item on from the first chunk that covers its start.
+        chunk = max(item.start - lookahead_tokens, 0) // chunk_tokens
+        media.setdefault(chunk, []).append((item.start, item.length, item.identity))
     root = canonical(["kvhal", VERSION, chunk_tokens, lookahead_tokens, prompt.salt, prompt.adapter])
     hashes, data, covered = list(known), memoryview(tokens), chunk_tokens + lookahead_tokens
     link = hashes[-1] if hashes else hashlib.sha256(root).digest()

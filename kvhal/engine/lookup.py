@@ -62,13 +62,18 @@ def find_hit(holders: Sequence[tuple[Space, Locate]], hashes: Sequence[bytes], s
             places += answers
             batch = min(batch * 8, _LARGEST_BATCH)
         found.append((space, places))
-    while end > first:
-        needed = [
+
+    def needed(windows_only: bool) -> list[tuple[int, str | None]]:
+        return [
             (chunk, places[chunk - first])
             for space, places in found
+            if space.window_tokens or not windows_only
             for chunk in space.needed_chunks(start_token, end)
         ]
-        if not (missing := [chunk for chunk, place in needed if place is None]):
-            return Hit(end, {chunk: place for chunk, place in needed if place and place != MEMORY})
+
+    while end > first:
+        if not (missing := [chunk for chunk, place in needed(windows_only=True) if place is None]):
+            places_needed = needed(windows_only=False)
+            return Hit(end, {chunk: place for chunk, place in places_needed if place and place != MEMORY})
         end = min(missing)  # Every end between needs that chunk too.
     return Hit()

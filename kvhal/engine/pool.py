@@ -31,6 +31,7 @@ class Pool:
         self.size_bytes = size_bytes
         self.used_bytes = 0
         self.leased_bytes = 0
+        self.arrivals = 0
         self.evictions = 0
         self.on_change: Callable[[bytes, bool], None] = lambda _key, _held: None
         """Told, under the pool's lock, of each record that arrives or leaves."""
@@ -99,6 +100,7 @@ class Pool:
                 if source is None:
                     del self._entries[entry.key]
                 else:
+                    self.arrivals += 1
                     self.on_change(entry.key, True)
                 self._changed.notify_all()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -42,12 +43,13 @@ class Runtime:
                 tier.prepare()
             self.host = device.allocate_host(max(size_bytes, 1))
             undo.pop_all()
+        total = f", {format_size(size_bytes * ranks_on_host)} in total for {ranks_on_host} ranks on this host"
         log.info(
             "Memory tier: %s for %s%s%s",
-            *(format_size(size_bytes), device),
-            f", {format_size(size_bytes * ranks_on_host)} in total for {ranks_on_host} ranks on this host"
-            * (ranks_on_host > 1),
-            " (chosen to fit; set memory_size to change it)" * (settings.memory_size is None),
+            format_size(size_bytes),
+            device,
+            total if ranks_on_host > 1 else "",
+            " (chosen to fit; set memory_size to change it)" if settings.memory_size is None else "",
         )
         self.storage = Storage(self.host.view, tiers, self.stats)
         self._restorers = Workers("kvhal-restore", _RESTORE_THREADS)
@@ -63,7 +65,7 @@ class Runtime:
         after: Event,
         report: Callable[[Outcome], Report],
     ) -> "Future[Report]":
-        self._require_open()
+        self.require_open()
         return self._restorers.submit(
             lambda: report(self._run(job, spaces, tables, after, Transfer.restore, True))
         )
@@ -77,7 +79,7 @@ class Runtime:
         deadline: float | None,
         report: Callable[[Outcome], Report],
     ) -> "Future[Report]":
-        self._require_open()
+        self.require_open()
         if self._storer.unfinished >= _MOST_QUEUED_STORES:
             dropped: Future[Report] = Future()
             dropped.set_result(report(Outcome(0, "no_room")))
@@ -89,7 +91,7 @@ class Runtime:
         )
 
     def flush(self) -> bool:
-        return self._storer.drain(self.settings.timeout) and self.storage.flush(self.settings.timeout)
+        return self._drain(self._storer) and self.storage.flush(self.settings.timeout)
 
     def close(self) -> None:
         if self._closed:
@@ -97,9 +99,8 @@ class Runtime:
         self._closed = True
         self._restorers.close()
         self._storer.close()
-        # A wait on a tier ends within the time-out, so only a stuck device outlasts twice that.
-        idle = all(workers.drain(2 * self.settings.timeout) for workers in (self._restorers, self._storer))
-        if not self.storage.flush(self.settings.timeout):
+        idle = self._drain(self._restorers) and self._drain(self._storer)
+        if not (written := self.storage.flush(self.settings.timeout)):
             log.warning(
                 "Closing with records unwritten: a tier made no progress for %g s", self.settings.timeout
             )
@@ -107,10 +108,22 @@ class Runtime:
             tier.close()
         if idle:  # Otherwise a copy may still use the memory, which is then unpinned when it is dropped.
             self.host.close()
+            if written and isinstance(mapping := self.host.view.obj, mmap.mmap):
+                with contextlib.suppress(OSError):  # Locked pages go only when the cache is dropped.
+                    mapping.madvise(mmap.MADV_DONTNEED)
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self._closed:
             raise ValueError("the cache is closed; open another")
+
+    def _drain(self, workers: Workers) -> bool:
+        """A transfer may take any time while records move. Between two, it waits on tiers twice at most."""
+        pool, arrivals = self.storage.pool, -1
+        while arrivals != pool.arrivals:
+            arrivals = pool.arrivals
+            if workers.drain(3 * self.settings.timeout):
+                return True
+        return False
 
     def _run(
         self,
@@ -123,11 +136,9 @@ class Runtime:
     ) -> Outcome:
         try:
             stream = self._stream(urgent)
-            if job.moves:
-                stream.wait(after)
             with contextlib.closing(Visit(self.storage)) as visit:
-                timeout_s = self.settings.timeout
-                return move(Transfer(job, spaces, tables, visit, self.host, self.copier, stream, timeout_s))
+                host, timeout_s = self.host, self.settings.timeout
+                return move(Transfer(job, spaces, tables, visit, host, self.copier, stream, after, timeout_s))
         except Exception:
             log.exception("A transfer failed; its tokens are treated as not cached")
             return Outcome(0, "device_error")

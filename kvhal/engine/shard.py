@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from kvhal.config.values import format_size
 from kvhal.engine.group import Group
 from kvhal.engine.keys import Prompt, chunk_hashes
@@ -71,6 +73,7 @@ class Shard:
 
     def lookup(self, prompt: Prompt | Sequence[int]) -> int:
         """How many of the prompt's first tokens can be restored. It is a hint, and reserves nothing."""
+        self._runtime.require_open()
         holders = [(space, self._runtime.storage.locate) for space in self.spaces]
         hashes = self._hashes(prompt)
         tokens = find_hit(holders, hashes, 0).chunks * self.chunk_tokens
@@ -103,8 +106,9 @@ class Shard:
         When the future is done nothing writes to the blocks any more; compute from `Result.tokens` on.
         """
         hashes, tables = self._hashes(prompt), self._checked(block_ids)
-        if start_token < 0 or any(start_token % space.block_tokens for space in self.spaces):
-            raise ValueError(f"start_token is {start_token}; give a multiple of every group's block_tokens")
+        whole = isinstance(start_token, int) and start_token >= 0
+        if not whole or any(start_token % space.block_tokens for space in self.spaces):
+            raise ValueError(f"start_token is {start_token!r}; give a multiple of every group's block_tokens")
         wanted = len(hashes) * self.chunk_tokens > start_token
         moves = restore_moves(self.spaces, tables, start_token, len(hashes)) if wanted else []
         targets = Counter((move.group, block) for move in moves for block in move.block_ids if block != SKIP)
@@ -118,15 +122,13 @@ class Shard:
     def run_store(
         self, job: Job, after: Event, patience_s: float | None = None, label: str = ""
     ) -> "Future[Result]":
-        """With `patience_s`, what cannot get room within that long is dropped, so that blocks are not held."""
+        """With `patience_s`, what gets no room within that long is dropped, so that blocks are not held."""
         started = time.monotonic()
 
         def report(outcome: Outcome) -> Result:
-            asked = {move.chunk for move in job.moves}
-            dropped = sum(
-                outcome.failed_chunk is not None and chunk >= outcome.failed_chunk for chunk in asked
-            )
-            tokens = len(outcome.tiers) * self.chunk_tokens
+            end_chunk = len(job.hashes) if outcome.failed_chunk is None else outcome.failed_chunk
+            dropped = len({move.chunk for move in job.moves if move.chunk >= end_chunk})
+            tokens = sum(chunk < end_chunk for chunk in outcome.tiers) * self.chunk_tokens
             result = self._result(tokens, outcome, {MEMORY: tokens} if tokens else {}, started)
             stats = self._runtime.stats
             stats.add("stored_tokens", result.tokens)
@@ -186,7 +188,7 @@ class Shard:
         return chunk_hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt), self.chunk_tokens)
 
     def _checked(self, block_ids: BlockIds) -> list[list[int]]:
-        given: list[Any] = list(block_ids)
+        given: list[Any] = [_plain(table) for table in _plain(block_ids)]
         if all(isinstance(block, Integral) for block in given):
             given = [given]
         if len(given) != len(self.spaces):
@@ -205,6 +207,10 @@ class Shard:
                 )
             tables.append([int(block) for block in ids])
         return tables
+
+
+def _plain(ids: Any) -> Any:
+    return ids.tolist() if isinstance(ids, torch.Tensor) else ids
 
 
 def _figures(result: Result) -> str:

@@ -1,6 +1,7 @@
 """How much host memory the pool may take."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from kvhal.config.values import format_size
@@ -19,16 +20,15 @@ def pool_size(memory_size: int | None, ranks_on_host: int, available_bytes: int)
     if (share := memory_size // ranks_on_host) > available_bytes:
         raise SetupError(
             f"memory_size is {format_size(memory_size)}, of which this process needs {format_size(share)}, "
-            "but "
-            f"only {format_size(available_bytes)} of host memory is available; lower it, or leave it out"
+            f"but only {format_size(available_bytes)} of host memory is available; lower it, or leave it out"
         )
     return share
 
 
 def available_host_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """The least of the host's spare memory and the room under each control group above this process."""
-    spare = [_field(proc / "meminfo", "MemAvailable:") << 10]
-    for line in (proc / "self/cgroup").read_text().splitlines():
+    spare = [_field(proc / "meminfo", "MemAvailable:") << 10 or _free_bytes()]
+    for line in _lines(proc / "self/cgroup"):
         _, controllers, group = line.split(":", 2)
         if not controllers:
             top, names = cgroups, ("memory.max", "memory.current", "inactive_file")
@@ -46,6 +46,18 @@ def available_host_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/
     return max(min(spare), 0)
 
 
+def _free_bytes() -> int:
+    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _field(file: Path, name: str) -> int:
-    rows = (line.split() for line in file.read_text().splitlines())
+    rows = (line.split() for line in _lines(file))
     return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
+
+
+def _lines(file: Path) -> list[str]:
+    """Sandboxes leave some of these files out."""
+    try:
+        return os.fsdecode(file.read_bytes()).splitlines()
+    except OSError:
+        return []

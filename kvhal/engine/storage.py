@@ -1,5 +1,6 @@
 """Records by key, in the host pool and the tiers below it. Nothing here touches a device."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from kvhal.engine.pool import Entry, Pool
 from kvhal.engine.space import Space
 from kvhal.stats import Stats
 from kvhal.tiers import record
-from kvhal.tiers.guard import GuardedTier
+from kvhal.tiers.guard import GuardedTier, TierDownError
 from kvhal.tiers.tier import Recency
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Storage:
         self._stats = stats
         self._changed = threading.Condition()
         self._unwritten_bytes = dict.fromkeys(tiers, 0)
-        self._being_read: dict[bytes, GuardedTier] = {}
+        self._being_read: dict[bytes, tuple[GuardedTier, Entry]] = {}
         self._on_change: Callable[[str, bytes, bool], None] = lambda _tier, _key, _held: None
 
     def watch(self, on_change: Callable[[str, bytes, bool], None]) -> None:
@@ -53,9 +54,11 @@ class Storage:
         """Mark records as used everywhere, and give a tier those that it lacks and memory still has."""
         uses = [(item.key, item.recency) for item in items]
         self.pool.touch(uses)
+        # Judged now: a record that arrives later is queued for the tiers by whoever brings it.
+        held = self.pool.holds(key for key, _ in uses)
         for tier in self.tiers:
             if tier.writer.unfinished < _MOST_QUEUED_CHORES:
-                tier.writer.submit(partial(self._touch_and_refill, tier, items, uses))
+                tier.writer.submit(partial(self._touch_and_refill, tier, items, held))
 
     def write_behind(self, item: Item, entry: Entry, wait_s: float) -> bool:
         """Queue a filled entry for each tier. False unless every tier took it within `wait_s`.
@@ -83,9 +86,14 @@ class Storage:
             self._try_tier(item, entry, 0, "missing")
 
     def give_up(self, entry: Entry) -> None:
-        """The wait for a fetch ran out."""
-        if (tier := self._being_read.get(entry.key)) is not None:
-            tier.report_stall()
+        """The wait for a fetch ran out. The tier's other reads fail too, so their keys can be stored anew."""
+        reads = self._being_read.copy()
+        if entry.key in reads:
+            stalled, _ = reads[entry.key]
+            stalled.report_stall()
+            for tier, other in reads.values():
+                if tier is stalled:
+                    self.pool.settle(other, failure="timeout")
         self.pool.settle(entry, failure="timeout")
 
     def flush(self, patience_s: float) -> bool:
@@ -98,7 +106,7 @@ class Storage:
             self._try_tier(item, entry, index + 1, "tier_error")
         else:
             self.pool.share(entry)
-            self._being_read[item.key] = tier
+            self._being_read[item.key] = tier, entry
             tier.readers.submit(lambda: self._read_then_settle(item, entry, index, failure))
 
     def _read_then_settle(self, item: Item, entry: Entry, index: int, earlier_failure: str) -> None:
@@ -125,14 +133,22 @@ class Storage:
         except record.CorruptRecordError as error:
             log.warning("Dropping record %s from the %s tier: %s", item.key.hex(), tier.name, error)
             self._stats.add(f"corrupt_records.{tier.name}")
-            if tier.writer.unfinished < _MOST_QUEUED_CHORES:
-                tier.writer.submit(lambda: tier.delete(item.key))
+            self._drop(tier, item.key)
             return "corrupt"
+        except TierDownError:
+            return "tier_error"
         except Exception:  # noqa: BLE001 - the guard has logged and counted it
+            self._drop(tier, item.key)  # Left on a bad sector, it would be listed and fail for ever.
             return "tier_error"
         self._stats.add(f"read_bytes.{tier.name}", len(slot))
         self._on_change(tier.name, item.key, True)
         return None
+
+    @staticmethod
+    def _drop(tier: GuardedTier, key: bytes) -> None:
+        if tier.writer.unfinished < _MOST_QUEUED_CHORES:
+            with contextlib.suppress(RuntimeError):  # The read has outlived the cache.
+                tier.writer.submit(lambda: tier.delete(key))
 
     def _claim_backlog(self, tier: GuardedTier, size_bytes: int, wait_s: float) -> bool:
         most_bytes = max(self.pool.size_bytes // 2 - size_bytes, 0)
@@ -149,11 +165,11 @@ class Storage:
                 self._unwritten_bytes[tier] -= entry.size_bytes
                 self._changed.notify_all()
 
-    def _touch_and_refill(
-        self, tier: GuardedTier, items: Sequence[Item], uses: Sequence[tuple[bytes, Recency]]
-    ) -> None:
-        for item, found in zip(items, tier.touch(uses) or (), strict=False):
-            if not found and (entry := self.pool.lease(item.key)) and not self._write(tier, item, entry):
+    def _touch_and_refill(self, tier: GuardedTier, items: Sequence[Item], in_memory: Sequence[bool]) -> None:
+        in_tier = tier.touch([(item.key, item.recency) for item in items]) or ()
+        for item, held, found in zip(items, in_memory, in_tier, strict=False):
+            entry = self.pool.lease(item.key) if held and not found else None
+            if entry is not None and not self._write(tier, item, entry):
                 return
 
     def _write(self, tier: GuardedTier, item: Item, entry: Entry) -> bool:

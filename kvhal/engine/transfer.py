@@ -85,6 +85,7 @@ class Transfer:
     host: HostMemory
     copier: Copier
     stream: Stream
+    after: Event
     timeout_s: float
 
     def __post_init__(self) -> None:
@@ -163,6 +164,9 @@ class Transfer:
                 block_ids = [block for placed in mine for block in placed.move.block_ids]
                 slots = [placed.offset + HEADER_BYTES for placed in mine]
                 plan = CopyPlan(direction, table, block_ids, self.host, slots)
+                # Before each copy, as a failure reaches only the next event: if the awaited work failed, no
+                # group's blocks are to be trusted.
+                self.stream.wait(self.after)
                 self._copies.append(_Copy(mine, self.copier.copy(plan, self.stream), plan))
 
     def _retire(self) -> tuple[list[_Placed], list[_Placed]]:

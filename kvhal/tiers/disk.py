@@ -35,6 +35,7 @@ SMALLEST_SIZE_BYTES = 2 << 20
 # One scan finds this share of the records to evict next, so eviction costs the same at any size.
 _VICTIM_SHARE = 8
 _FEWEST_VICTIMS = 64
+_CLOSE_WAIT_S = 1.0
 _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
@@ -51,6 +52,7 @@ class DiskTier(Tier):
         self._size_bytes = size_bytes
         self._victims: list[tuple[int, int, str]] = []
         """(negated rank, bucket, file name), the next to go last. Changed only under the ledger's lock."""
+        self._settler = threading.Thread(target=self._settle, name="kvhal-disk-scan", daemon=True)
         self._closed = False
 
     def prepare(self) -> None:
@@ -69,7 +71,7 @@ class DiskTier(Tier):
         log.info(
             "Disk tier: %s, using %s of %s", folder, format_size(used), format_size(limit + _FOLDERS_BYTES)
         )
-        threading.Thread(target=self._settle, name="kvhal-disk-scan", daemon=True).start()
+        self._settler.start()
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [_stat(self._path(key)) is not None for key in keys]
@@ -134,6 +136,8 @@ class DiskTier(Tier):
 
     def close(self) -> None:
         self._closed = True
+        if self._settler.is_alive():  # Or it might make the folder again after its owner has removed it.
+            self._settler.join(_CLOSE_WAIT_S)
 
     def _folder(self, bucket: int) -> str:
         return f"{self._root}/{bucket:02x}"
@@ -147,9 +151,9 @@ class DiskTier(Tier):
         return ledger.locked(self._root / "ledger", lambda bucket: _cost(self._files(bucket)))
 
     def _limit(self, usage: ledger.Usage) -> int:
-        if self._size_bytes is None:
-            self._size_bytes = (shutil.disk_usage(self._root).free + usage.total_bytes) // 2
-        return self._size_bytes - _FOLDERS_BYTES
+        """With no size given it follows the disk, so one that was full at the start is used once freed."""
+        size_bytes = self._size_bytes or (shutil.disk_usage(self._root).free + usage.total_bytes) // 2
+        return size_bytes - _FOLDERS_BYTES
 
     def _files(self, bucket: int) -> list[tuple[str, os.stat_result]]:
         try:
@@ -161,18 +165,19 @@ class DiskTier(Tier):
 
     def _make_room(self, usage: ledger.Usage, size_bytes: int, recency: Recency | None) -> bool | None:
         """Evict until `size_bytes` fit. None if it takes a scan to find more victims."""
-        if size_bytes > self._limit(usage):
+        if size_bytes > (limit := self._limit(usage)):
             return False
-        while usage.total_bytes + size_bytes > self._limit(usage):
+        while usage.total_bytes + size_bytes > limit:
             if not self._victims:
                 return None
             negated_rank, bucket, name = self._victims[-1]
             status = _stat(path := f"{self._folder(bucket)}/{name}")
-            if status is not None and status.st_mtime_ns <= -negated_rank:  # Not used since the scan.
-                if recency is not None and recency.builds_on(status.st_mtime_ns):
-                    return False
+            unused_since_scan = status is not None and status.st_mtime_ns <= -negated_rank
+            if unused_since_scan and recency is not None and recency.builds_on(-negated_rank):
+                return False
+            self._victims.pop()  # First, so that a file that cannot be removed does not shield the rest.
+            if unused_since_scan:
                 self._remove_record(usage, bucket, path)
-            self._victims.pop()
         return True
 
     def _remove_record(self, usage: ledger.Usage, bucket: int, path: str) -> None:

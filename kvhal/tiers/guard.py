@@ -1,9 +1,10 @@
 """Runs a tier on threads of its own, so that no fault in it can hold up a caller beyond the time-out."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import TypeVar
@@ -75,11 +76,17 @@ class GuardedTier:
         self.writer = Workers(f"kvhal-{tier.name}-write", 1)
         self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
         self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")
-        self._probe: Future[object] | None = None
+        self._probe: Future[list[bool]] | None = None
+        self._change_began: float | None = None
+        self._closed = False
 
     def prepare(self) -> None:
+        def prepare() -> None:
+            with self._watched():
+                self.tier.prepare()
+
         try:
-            self.writer.submit(self.tier.prepare).result(self._timeout_s)
+            self.writer.submit(prepare).result(self._timeout_s)
         except SetupError:
             raise
         except Exception as error:  # noqa: BLE001 - a tier that is down at the start may come up later
@@ -87,26 +94,29 @@ class GuardedTier:
 
     @property
     def healthy(self) -> bool:
-        return self.readable and not self._writing.tripped
+        return self.readable and self.writable and not self._writing.tripped
 
     @property
     def readable(self) -> bool:
         """While it is not, a probe in the background finds out when it is: no request pays for that."""
-        if not self._reading.tripped:
-            return True
+        if self._closed or not self._reading.tripped:
+            return not self._closed
         if not self._reading.resting and (self._probe is None or self._probe.done()):
-            probe = lambda: self._try(self._reading, lambda: self.tier.contains([bytes(KEY_BYTES)]))  # noqa: E731
-            self._probe = self.readers.submit(probe)
+            self._probe = self._ask([bytes(KEY_BYTES)])
         return False
 
     @property
     def writable(self) -> bool:
+        """A write that hangs counts as failing, so that only the first stores wait for it."""
+        began = self._change_began
+        if began is not None and time.monotonic() - began >= self._timeout_s:
+            self._writing.fail(f"no answer in {self._timeout_s:g} s", at_once=True)
         return not self._writing.resting
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         """Blocks for at most the time-out. A tier that fails holds nothing."""
         if keys and self.readable:
-            answer = self.readers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))
+            answer = self._ask(keys)
             try:
                 return answer.result(self._timeout_s)
             except FutureTimeoutError:
@@ -139,15 +149,30 @@ class GuardedTier:
         return self._change(lambda: self.tier.touch(uses), proves_health=False)
 
     def close(self) -> None:
+        self._closed = True
         self.tier.close()
         self.readers.close()
         self.writer.close()
 
+    def _ask(self, keys: Sequence[bytes]) -> "Future[list[bool]]":
+        return self.readers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))
+
     def _change(self, operation: Callable[[], Result], *, proves_health: bool = True) -> Result | None:
+        if not self.writable:
+            return None
         try:
-            return self._try(self._writing, operation, proves_health) if self.writable else None
+            with self._watched():
+                return self._try(self._writing, operation, proves_health)
         except Exception:  # noqa: BLE001 - `_try` has logged and counted it
             return None
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        self._change_began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._change_began = None
 
     def _try(self, breaker: Breaker, operation: Callable[[], Result], proves_health: bool = True) -> Result:
         try:
