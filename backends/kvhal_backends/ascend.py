@@ -65,6 +65,9 @@ class AscendDevice(Accelerator):
     def flush(self, native: Any) -> None:
         self.raw_stream(native)
 
+    def driver(self) -> Library:
+        return _runtime()
+
     @classmethod
     def _driver_fault(cls) -> str | None:
         try:

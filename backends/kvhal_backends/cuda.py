@@ -47,6 +47,9 @@ class CudaDevice(Accelerator):
             finally:
                 _driver().call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
+    def driver(self) -> Library:
+        return _driver()
+
     @classmethod
     def _load_api(cls) -> Any:
         if torch.version.cuda is None:

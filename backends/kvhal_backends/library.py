@@ -41,5 +41,11 @@ class Library:
         if not self.has(function):
             raise DeviceError(f"{self._name} has no {function}; upgrade it")
         if status := getattr(self._functions, function)(*arguments):
-            words = self._explain(self._functions, status).strip() if self._explain else ""
-            raise StatusError(f"{function} returned {status}" + (f": {words}" if words else ""), status)
+            raise self.failure(function, status)
+
+    def function(self, name: str) -> Callable[..., int] | None:
+        return getattr(self._functions, name, None)
+
+    def failure(self, name: str, status: int) -> StatusError:
+        words = self._explain(self._functions, status).strip() if self._explain else ""
+        return StatusError(f"{name} returned {status}" + (f": {words}" if words else ""), status)

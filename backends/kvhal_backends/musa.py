@@ -30,6 +30,9 @@ class MusaDevice(Accelerator):
         Feature.EVENT_IPC: "torch_musa 2.7.1",
     }
 
+    def driver(self) -> Library:
+        return _runtime()
+
     @classmethod
     def _driver_fault(cls) -> str | None:
         with suppress(HalError):

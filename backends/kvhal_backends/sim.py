@@ -149,6 +149,11 @@ class SimDevice(Device):
     def claim(cls, tensor: torch.Tensor) -> Device | None:
         return next((device for device in list(cls._living) if device.owns(tensor)), None)
 
+    @property
+    def cpu_addressable(self) -> bool:
+        """It is, but kernels are to treat it as they treat an accelerator."""
+        return False
+
     def owns(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == "cpu" and tensor.untyped_storage().data_ptr() in self._allocations
 

@@ -2,12 +2,12 @@
 
 import ctypes
 import itertools
-import weakref
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_int
 
 import torch
 
-from kvhal.hal import CopyPlan, Device, Direction, Kernel, PageTable, Stream
+from kvhal.hal import CopyPlan, Device, Kernel, Stream
+from kvhal_kernels.c_plan import CPlan
 from kvhal_kernels.library import load_library
 
 ABI_VERSION = 1
@@ -20,21 +20,6 @@ BYTES_PER_THREAD = 4 << 20
 MOST_THREADS = 8
 
 
-class _Pages(ctypes.Structure):
-    _fields_ = (
-        ("base", c_void_p),
-        *((name, c_int64) for name in ("block_stride", "run_bytes", "repeat", "inner_stride", "start")),
-    )
-
-
-class _Plan(ctypes.Structure):
-    _fields_ = (
-        ("pages", ctypes.POINTER(_Pages)),
-        *((name, c_void_p) for name in ("block_ids", "slot_offsets", "host")),
-        *((name, c_int64) for name in ("page_count", "slot_count", "blocks_per_slot", "to_host")),
-    )
-
-
 class NativeKernel(Kernel):
     name = "native"
     priority = 100
@@ -43,16 +28,15 @@ class NativeKernel(Kernel):
         super().__init__(device)
         library = load_library("host_copy", ABI_VERSION)
         library.kvhal_path_name.argtypes, library.kvhal_path_name.restype = [c_int], c_char_p
-        library.kvhal_copy.argtypes = [ctypes.POINTER(_Plan), c_int, c_int]
+        library.kvhal_copy.argtypes = [ctypes.POINTER(CPlan), c_int, c_int]
         self._copy = library.kvhal_copy
         names = itertools.takewhile(bool, map(library.kvhal_path_name, itertools.count()))
         self.paths: list[str] = [name.decode() for name in names]
         """The ways of copying that this processor runs, the fastest last."""
-        self._tables: weakref.WeakKeyDictionary[PageTable, ctypes.Array[_Pages]] = weakref.WeakKeyDictionary()
 
     @classmethod
     def serves(cls, device: Device) -> bool:
-        return device.torch_type == "cpu"
+        return device.cpu_addressable
 
     def describe(self) -> str:
         return self.paths[-1]
@@ -64,24 +48,4 @@ class NativeKernel(Kernel):
 
     def copy_now(self, plan: CopyPlan, path: int, threads: int) -> int:
         """Copy by `paths[path]` on the calling thread and its helpers. Returns how many threads that made."""
-        pages = self._pages_of(plan.table)
-        c_plan = _Plan(
-            pages=pages,
-            block_ids=plan.block_ids.buffer_info()[0],
-            slot_offsets=plan.slot_offsets.buffer_info()[0],
-            host=plan.host.address,
-            page_count=len(pages),
-            slot_count=len(plan.slot_offsets),
-            blocks_per_slot=plan.blocks_per_slot,
-            to_host=plan.direction is Direction.TO_HOST,
-        )
-        return int(self._copy(c_plan, path, threads))
-
-    def _pages_of(self, table: PageTable) -> "ctypes.Array[_Pages]":
-        if (pages := self._tables.get(table)) is None:
-            rows = (
-                _Pages(part.address, part.block_stride, part.run_bytes, part.repeat, part.inner_stride, start)
-                for part, start in zip(table.pages, table.starts, strict=True)
-            )
-            pages = self._tables[table] = (_Pages * len(table.pages))(*rows)
-        return pages
+        return int(self._copy(CPlan.of(plan), path, threads))

@@ -1,33 +1,109 @@
 """The reference kernel, in torch operations alone. Every other kernel must match it byte for byte."""
 
 import math
-from collections.abc import Iterator
-from itertools import groupby
+import weakref
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
-from kvhal.hal import SKIP, CopyPlan, Device, Direction, Kernel, Pages, Stream
+from kvhal.hal import CopyPlan, Device, Direction, Pages, PageTable, Stream
+from kvhal_kernels.batches import Batch, stretches_of
+from kvhal_kernels.staging import Packer, StagedKernel
 
 # torch scatters one element at a time, so bytes are moved as the widest element that divides the layout.
 # Elements are only ever copied, so every bit pattern survives.
 _ELEMENTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
-class TorchKernel(Kernel):
+class _Steps(NamedTuple):
+    """The figures of a `Pages`, counted in rows."""
+
+    block_stride: int
+    inner_stride: int
+    run: int
+    repeat: int
+
+    def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
+        runs = torch.arange(self.repeat, device="cpu")[:, None] * self.inner_stride
+        inside = (runs + torch.arange(self.run, device="cpu")).view(-1)
+        return (ids[:, None] * self.block_stride + inside).view(-1)
+
+
+class TorchKernel(StagedKernel):
     name = "torch"
     priority = -100
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._tables: weakref.WeakKeyDictionary[PageTable, list[tuple[torch.Tensor, _Steps]]]
+        self._tables = weakref.WeakKeyDictionary()
 
     @classmethod
     def serves(cls, device: Device) -> bool:
         return True
 
     def launch(self, plan: CopyPlan, stream: Stream) -> None:
-        stream.submit(lambda: _copy_in_host_memory(plan))
+        if self.device.cpu_addressable:
+            stream.submit(lambda: _copy_in_host_memory(plan))
+        else:
+            super().launch(plan, stream)
+
+    def _packer(self, batch: Batch) -> Packer:
+        table = batch.plan.table
+        if (matrices := self._tables.get(table)) is None:
+            matrices = self._tables[table] = _as_rows(table)
+        ids = torch.tensor(batch.ids, device="cpu")
+        kinds = {steps: steps.rows_of(ids) for steps in {matrices[page][1] for page in batch.pages}}
+        sizes = [len(rows) for rows in kinds.values()]
+        where = {
+            steps: slice(end - size, end)
+            for steps, size, end in zip(kinds, sizes, accumulate(sizes), strict=True)
+        }
+        upload = self._uploads.prepare(torch.cat(list(kinds.values())))
+
+        def pack(staging: torch.Tensor) -> None:
+            uploaded, dtype = upload(), matrices[0][0].dtype
+            indices = {steps: uploaded[part] for steps, part in where.items()}
+            widths = [batch.blocks_per_row * table.pages[page].block_bytes for page in batch.pages]
+            rows = staging.view(dtype).view(len(batch.stretches), -1)
+            parts = rows.split_with_sizes([width // dtype.itemsize for width in widths], dim=1)
+            for page, part in zip(batch.pages, parts, strict=True):
+                matrix, steps = matrices[page]
+                index, shape = indices[steps], (-1, matrix.shape[1])
+                if batch.plan.direction is Direction.TO_DEVICE:
+                    matrix.index_copy_(0, index, part.contiguous().view(shape))
+                elif part.is_contiguous():
+                    torch.index_select(matrix, 0, index, out=part.view(shape))
+                else:
+                    part.copy_(matrix.index_select(0, index).view(part.shape))
+
+        return pack
+
+
+def _as_rows(table: PageTable) -> list[tuple[torch.Tensor, _Steps]]:
+    """Each `Pages` as a contiguous matrix, gaps and all, whose rows are as long as its strides allow.
+
+    A plug-in may index a strided view through a copy of all of it, and write all of it back: that would be
+    slow, and would undo the model's own writes to other blocks.
+    """
+    units = [math.gcd(pages.run_bytes, pages.block_stride, pages.inner_stride) for pages in table.pages]
+    starts = (figure for pages in table.pages for figure in (pages.address, _storage_offset(pages)))
+    dtype = torch.uint8 if math.gcd(*units, *starts) % 4 else torch.int32  # Not every device has wider ones.
+    matrices = []
+    for pages, unit in zip(table.pages, units, strict=True):
+        last_run = (pages.blocks - 1) * pages.block_stride + (pages.repeat - 1) * pages.inner_stride
+        covered = pages.memory[pages.offset : pages.offset + last_run + pages.run_bytes]
+        figures = (figure // unit for figure in (pages.block_stride, pages.inner_stride, pages.run_bytes))
+        block_stride, inner_stride, run = figures
+        steps = _Steps(block_stride, inner_stride, run, pages.repeat)
+        matrices.append((covered.view(dtype).view(-1, unit // dtype.itemsize), steps))
+    return matrices
 
 
 def _copy_in_host_memory(plan: CopyPlan) -> None:
     """Straight between the pages and the slots, with no temporary."""
-    stretches = list(_stretches(plan))
+    stretches = [(slot, place, torch.tensor(ids, device="cpu")) for slot, place, ids in stretches_of(plan)]
     slot_alignment = math.gcd(plan.host.address, *plan.slot_offsets)
     for pages, start in zip(plan.table.pages, plan.table.starts, strict=True):
         start_in_slot = plan.blocks_per_slot * start
@@ -43,21 +119,9 @@ def _copy_in_host_memory(plan: CopyPlan) -> None:
                 blocks.index_copy_(0, ids, packed)
 
 
-def _stretches(plan: CopyPlan) -> Iterator[tuple[int, int, torch.Tensor]]:
-    """Each row of a slot's block ids with no SKIP in it: the slot's offset, the row's place, and the ids."""
-    count = plan.blocks_per_slot
-    for number, slot in enumerate(plan.slot_offsets):
-        place = 0
-        for skipped, group in groupby(plan.block_ids[number * count : (number + 1) * count], SKIP.__eq__):
-            ids = list(group)
-            if not skipped:
-                yield slot, place, torch.tensor(ids, device="cpu")
-            place += len(ids)
-
-
 def _as_blocks(pages: Pages, alignment: int) -> torch.Tensor:
     """A view by block, run and element. The element's width also divides `alignment`."""
-    offset = int(pages.memory.storage_offset()) + pages.offset
+    offset = _storage_offset(pages)
     figures = (pages.address, offset, pages.block_stride, pages.inner_stride, pages.run_bytes)
     width = math.gcd(max(_ELEMENTS), alignment, *figures)
     shape, strides = (
@@ -65,3 +129,7 @@ def _as_blocks(pages: Pages, alignment: int) -> torch.Tensor:
         (pages.block_stride, pages.inner_stride, 1),
     )
     return pages.memory.as_strided(shape, strides, offset).view(_ELEMENTS[width])
+
+
+def _storage_offset(pages: Pages) -> int:
+    return int(pages.memory.storage_offset()) + pages.offset

@@ -40,6 +40,8 @@ def _dense(run_bytes: int, offset: int = 0) -> _Shape:
 
 
 _PLAIN = _Trial([_dense(4096), _dense(4096), _dense(1024)], [5, 0, 3, 6, 1, 2], slots=[1, 0])
+# The commonest layout, and the only one that some kernels take.
+_EQUAL = _Trial([_dense(3072)] * 3, [5, 0, 3, 6, 1, 2], slots=[1, 0])
 
 
 @check(probed=True)
@@ -72,7 +74,8 @@ def odd_sizes_and_alignments(rig: Rig) -> None:
 @check()
 def skipped_blocks_are_left_alone(rig: Rig) -> None:
     lists = ([SKIP, 3, 4, SKIP, 0, 1], [2, SKIP, 3, 0, 1, SKIP], [SKIP, SKIP, SKIP, 1, 2, 0], [SKIP] * 6)
-    _compare(rig, [_Trial([_dense(1024), _dense(256)], ids, slots=[0, 1]) for ids in lists])
+    layouts = ([_dense(1024), _dense(256)], _EQUAL.shapes)
+    _compare(rig, [_Trial(shapes, ids, slots=[0, 1]) for shapes in layouts for ids in lists])
 
 
 @check()
@@ -89,8 +92,8 @@ def more_runs_than_one_driver_batch(rig: Rig) -> None:
 
 @check()
 def megabytes_at_once(rig: Rig) -> None:
-    shapes = [_dense(256 << 10), _dense((256 << 10) + 64)]
-    _compare(rig, [_Trial(shapes, rig.random.sample(range(20), 18), slots=[2, 0, 1])])
+    shapes = [_dense((256 << 10) + 64)] * 2
+    _compare(rig, [_Trial(shapes, rig.random.sample(range(20), 18), slots=[2, 0, 1])], busy=True)
 
 
 @check()
@@ -101,17 +104,17 @@ def random_plans(rig: Rig) -> None:
 @check()
 def slots_cross_pinned_segments(rig: Rig) -> None:
     trial = _Trial([_dense(3 * mmap.PAGESIZE), _Shape(0, 4096, 1536, 2, 2048)], [3, 1, 2, 0], slots=[0, 1])
-    _compare(rig, [trial], segment_bytes=2 * mmap.PAGESIZE)
+    _compare(rig, [trial, _EQUAL], segment_bytes=2 * mmap.PAGESIZE)
 
 
 @check()
 def pageable_host_memory(rig: Rig) -> None:
-    _compare(rig, [_PLAIN], pageable=True)
+    _compare(rig, [_PLAIN, _EQUAL], pageable=True)
 
 
 @check()
 def a_launch_keeps_its_place_in_the_stream(rig: Rig) -> None:
-    _compare(rig, [_PLAIN], busy=True)
+    _compare(rig, [_PLAIN, _EQUAL], busy=True)
 
 
 @check()

@@ -4,29 +4,30 @@ import logging
 import threading
 import weakref
 
-from kvhal.hal import registry
+from kvhal.hal import registry, tuning
 from kvhal.hal.capability import Capability, State
 from kvhal.hal.device import Device
 from kvhal.hal.errors import HalError, UnavailableError
 from kvhal.hal.kernel import Kernel
 from kvhal.hal.pages import PageTable
 from kvhal.hal.plan import CopyPlan
-from kvhal.hal.selftest import compare_with_reference
+from kvhal.hal.selftest import self_test
 from kvhal.hal.stream import Event, Stream
 
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
-REFERENCE = "torch"
 
 _lock = threading.RLock()
+_measured: "weakref.WeakKeyDictionary[Device, tuning.Timings]" = weakref.WeakKeyDictionary()
 
 
 class Copier:
     """Carries out plans on one device with the kernel named by `transfer`.
 
     `auto` takes the best kernel that works and accepts the plan, and logs once why it passed over a better
-    one. A kernel asked for by name is the only one used: if it cannot be, that is an `UnavailableError`.
+    one. On an accelerator the best is the one that was fastest for runs of the plan's size. A kernel asked
+    for by name is the only one used: if it cannot be, that is an `UnavailableError`.
     """
 
     def __init__(self, device: Device, transfer: str = AUTO) -> None:
@@ -36,29 +37,27 @@ class Copier:
         names = kernel_names()
         if transfer != AUTO and transfer not in names:
             raise UnavailableError(f"there is no kernel {transfer!r}; use one of {', '.join([AUTO, *names])}")
-        self._kernels: list[Kernel] = []
-        for name in names if transfer == AUTO else [transfer]:
-            kernel, capability = load_kernel(device, name)
-            if kernel is not None:
-                self._kernels.append(kernel)
-            elif transfer != AUTO or name == REFERENCE:
-                raise UnavailableError(
-                    f"the {name} kernel is {capability.state.value} on {device}: {capability.reason}"
-                    + ("" if name == REFERENCE else f"; set transfer to {AUTO} to use one that works")
-                )
-            elif capability.state is State.BROKEN or _kernel_class(device, name) is not None:
-                level = logging.WARNING if capability.state is State.BROKEN else logging.INFO
-                log.log(level, "The %s kernel is %s: %s", name, capability.state.value, capability.reason)
+        self._remedy = f"set transfer to {AUTO} to use another"
+        self._timings: tuning.Timings = {}
+        if transfer == AUTO:
+            self._kernels = _automatic_kernels(device)
+            self._timings = _timings_of(device, self._kernels)
+            self._remedy = "kvhal probe shows why no other works"
+        elif (kernel := load_kernel(device, transfer)[0]) is not None:
+            self._kernels = [kernel]
+        else:
+            raise UnavailableError(f"{_why_unusable(device, transfer)}; {self._remedy}")
 
     def kernel_for(self, plan: CopyPlan) -> Kernel:
         """The kernel that `copy` would use."""
         refusals = []
-        for kernel in self._kernels:
+        fastest = tuning.ranked(self._kernels, self._timings, plan) if self._timings else self._kernels
+        for kernel in sorted(fastest, key=lambda kernel: not kernel.wanted):
             if (reason := kernel.refusal(plan)) is None:
                 break
             refusals.append(f"the {kernel.name} kernel refuses a plan: {reason}")
         else:
-            raise UnavailableError(f"{'; '.join(refusals)}; set transfer to {AUTO} to use one that takes it")
+            raise UnavailableError("; ".join([*refusals, self._remedy]))
         for refusal in set(refusals) - self._logged:
             self._logged.add(refusal)
             log.info("Using %s, as %s", kernel.name, refusal)
@@ -103,27 +102,61 @@ def load_kernel(device: Device, name: str) -> tuple[Kernel | None, Capability]:
         return device.loaded_kernels[name]
 
 
-def _kernel_class(device: Device, name: str) -> type[Kernel] | None:
+def _automatic_kernels(device: Device) -> list[Kernel]:
+    kernels, unusable = [], []
+    for name in kernel_names():
+        kernel, capability = load_kernel(device, name)
+        if kernel is not None:
+            kernels.append(kernel)
+        elif capability.state is State.BROKEN or _kinds(device, name):
+            unusable.append((name, capability))
+    if not (kernels := [kernel for kernel in kernels if kernel.wanted is not False]):
+        reasons = (_why_unusable(device, name) for name, _ in unusable)
+        raise UnavailableError("; ".join([f"no kernel works on {device}", *reasons]))
+    for name, capability in unusable:
+        level = logging.WARNING if capability.state is State.BROKEN else logging.INFO
+        log.log(level, "The %s kernel is %s: %s", name, capability.state.value, capability.reason)
+    return sorted(kernels, key=lambda kernel: -kernel.priority)
+
+
+def _timings_of(device: Device, kernels: list[Kernel]) -> tuning.Timings:
+    """Taken once for each device. A CPU's kernels need none, and those of a fake would mean nothing."""
+    if len(kernels) < 2 or device.cpu_addressable or not device.info.physical:
+        return {}
+    with _lock:
+        if device not in _measured:
+            try:
+                _measured[device] = tuning.measure(device, kernels)
+            except HalError as error:
+                log.warning("The kernels were not timed, so they keep their usual order: %s", error)
+                return {}
+        return _measured[device]
+
+
+def _why_unusable(device: Device, name: str) -> str:
+    capability = load_kernel(device, name)[1]
+    return f"the {name} kernel is {capability.state.value} on {device}: {capability.reason}"
+
+
+def _kinds(device: Device, name: str) -> list[type[Kernel]]:
     kinds = (kind for kind in registry.kernels().values() if not isinstance(kind, HalError))
-    return next((kind for kind in kinds if kind.name == name and kind.serves(device)), None)
+    return [kind for kind in kinds if kind.name == name and kind.serves(device)]
 
 
 def _try_kernel(device: Device, name: str) -> tuple[Kernel | None, Capability]:
     if isinstance(failure := registry.kernels().get(name), HalError):
         return None, Capability(State.BROKEN, str(failure))
+    absences: list[str] = []
     try:
-        if (kind := _kernel_class(device, name)) is None:
-            raise UnavailableError(f"there is none for the {device.platform} platform")
-        kernel = kind(device)
-        if name == REFERENCE:
-            compare_with_reference(kernel, kernel)  # It shows only that the reference runs on this device.
-        else:
-            reference, capability = load_kernel(device, REFERENCE)
-            if reference is None:
-                raise HalError(f"there is no reference to check it with: {capability.reason}")
-            compare_with_reference(kernel, reference)
-    except UnavailableError as reason:
-        return None, Capability(State.ABSENT, str(reason))
+        for kind in _kinds(device, name):
+            try:
+                self_test(kernel := kind(device))
+            except UnavailableError as reason:
+                absences.append(str(reason))
+            else:
+                notes = filter(None, [kernel.describe(), *absences])
+                return kernel, Capability(State.WORKS, "; ".join(notes))
     except Exception as error:  # noqa: BLE001 - any fault in a kernel makes it broken, not the caller
         return None, Capability(State.BROKEN, str(error) or type(error).__name__)
-    return kernel, Capability(State.WORKS, kernel.describe())
+    reasons = "; ".join(dict.fromkeys(absences))
+    return None, Capability(State.ABSENT, reasons or f"there is none for the {device.platform} platform")

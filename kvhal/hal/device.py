@@ -5,9 +5,9 @@ import mmap
 import resource
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
 
@@ -39,6 +39,16 @@ class DeviceInfo:
     versions: Mapping[str, str] = field(default_factory=dict)
     physical: bool = False
     """The backend has seen real hardware behind the runtime. Speeds are reported only then."""
+
+
+class Driver(Protocol):
+    """A vendor's C library. Call its functions only in work submitted to a stream, which sets the device."""
+
+    def function(self, name: str) -> Callable[..., int] | None:
+        """A ctypes function that returns a status, 0 for success; None if this release lacks it."""
+
+    def failure(self, name: str, status: int) -> DeviceError:
+        """Words a status, and clears it. Call it on the thread that got it."""
 
 
 class Device(ABC):
@@ -90,6 +100,15 @@ class Device(ABC):
     @property
     def torch_device(self) -> torch.device:
         return torch.device("cpu") if self.torch_type == "cpu" else torch.device(self.torch_type, self.index)
+
+    @property
+    def cpu_addressable(self) -> bool:
+        """Whether code on the host may read and write its memory, in work on its streams."""
+        return self.torch_type == "cpu"
+
+    def driver(self) -> Driver:
+        """For kernels that call the vendor's library themselves."""
+        raise UnavailableError(f"the {self.platform} backend has no driver to call")
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.torch_device

@@ -1,6 +1,7 @@
 """A way to carry out copy plans on one device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 from kvhal.hal.capability import Evidence
@@ -13,9 +14,13 @@ class Kernel(ABC):
     """A subclass's constructor raises `UnavailableError`, with the reason, if it cannot run here."""
 
     name: ClassVar[str]
-    """What `transfer` calls it. Kernels for different platforms may share a name."""
+    """What `transfer` calls it. Of several with one name, the first that is not absent is used."""
     priority: ClassVar[int] = 0
-    """`auto` tries kernels from the highest down."""
+    """Kernels are tried from the highest down, unless `auto` has measured them."""
+    wanted: ClassVar[bool | None] = None
+    """True if `auto` is to take it before any other, and False if never."""
+    levels: ClassVar[Mapping[str, Evidence]] = {}
+    """Its evidence, by platform, where that is not the backend's."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -27,7 +32,7 @@ class Kernel(ABC):
 
     @property
     def evidence(self) -> Evidence:
-        return self.device.evidence
+        return self.levels.get(self.device.platform, self.device.evidence)
 
     def describe(self) -> str:
         """The variant in use, such as an instruction set, for the probe."""

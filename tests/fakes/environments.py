@@ -35,7 +35,7 @@ def ascend(*, without=(), **switches):
     def fill(folder):
         link(folder / "libascendcl.so", [unit, _refusals(folder, plugin)], without)
         compiler("-c", "-x", "c++", "-", "-o", folder / "empty.o")
-        for name in (*_CANN_LIBRARIES, "dcmi"):
+        for name in (*_CANN_LIBRARIES, "dcmi", "opapi", "nnopbase"):
             link(folder / f"lib{name}.so", [folder / "empty.o", folder / "libascendcl.so"])
         link(folder / "libascend_hal.so", [folder / "empty.o"])
         for name in ("runtime", "compiler", "opp"):
@@ -50,6 +50,16 @@ def cuda(*, without=(), **switches):
     """torch.cuda's real Python code on a fake of its native half, and a fake driver."""
     headers = next(package_folder("nvidia").glob("*/include/cuda.h")).parent
     return _python_device("cuda", "libcuda", "libcuda.so.1", ("-isystem", str(headers)), without, switches)
+
+
+def cuda_kernel_on_the_host():
+    """The native CUDA kernel, built by the C++ compiler. Call it in a process that runs on `cuda()`."""
+    driver = Path(os.environ["FAKE_LIBRARY"])
+    # The sanitizer stops the process at a misaligned access, as a GPU would.
+    flags = ("-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE / 'libcudart'}")
+    unit = compile_object("cuda_copy", [ROOT / "kernels/kvhal_kernels/csrc/cuda_copy.cu"], flags)
+    folder = cached("cuda_copy", [unit, driver], lambda folder: link(folder / "kernel.so", [unit, driver]))
+    return folder / "kernel.so"
 
 
 def musa(*, without=(), **switches):
@@ -90,7 +100,7 @@ def _environment(library, switches):
 
 
 def _refusals(folder, plugin):
-    """Whatever else torch_npu links to, compute operators above all. Success would hide garbage."""
+    """Whatever else torch_npu links to, other compute operators above all. Success would hide garbage."""
     listing = subprocess.check_output(
         ["nm", "-D", "--undefined-only", plugin / "lib/libtorch_npu.so"], text=True
     )

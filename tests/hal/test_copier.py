@@ -65,7 +65,7 @@ UNUSABLE = [
     (Unbuilt, State.ABSENT, "it was not compiled"),
     (Idle, State.ABSENT, "refuses every plan"),
     (Crashing, State.BROKEN, "illegal instruction"),
-    (Straying, State.BROKEN, "differs from the torch kernel's"),
+    (Straying, State.BROKEN, "gather leaves wrong bytes"),
     (Confused, State.BROKEN, "arch"),
     (HalError("fast did not load"), State.BROKEN, "did not load"),
 ]
@@ -118,6 +118,23 @@ def test_a_reference_that_does_not_run_is_refused_at_once(sim, install, monkeypa
     monkeypatch.setattr(TorchKernel, "launch", Crashing.launch)
     with pytest.raises(UnavailableError, match="the torch kernel is broken on sim:0: illegal instruction"):
         Copier(sim)
+
+
+def test_a_kernel_that_passed_is_used_where_the_reference_is_broken(sim, install, monkeypatch, caplog):
+    install(type("Sound", (Fast,), {"launch": TorchKernel.launch}))
+    monkeypatch.setattr(TorchKernel, "launch", Crashing.launch)
+    copier, plan = Copier(sim), gather(sim)
+    copier.copy(plan, sim.create_stream()).wait(60)
+    assert (copier.kernel_for(plan).name, bytes(plan.host.view)) == ("fast", b"\7" * 16)
+    assert caplog.messages == ["The torch kernel is broken: illegal instruction"]
+
+
+@pytest.mark.parametrize(("first", "state"), [(Unbuilt, State.WORKS), (Crashing, State.BROKEN)])
+def test_a_name_passes_to_the_next_kernel_only_from_an_absent_one(sim, monkeypatch, first, state):
+    monkeypatch.setattr(registry, "kernels", lambda: {"first": first, "second": Fast})
+    kernel, capability = load_kernel(sim, "fast")
+    assert (capability.state, type(kernel)) == (state, Fast if state is State.WORKS else type(None))
+    assert capability.reason in ("it was not compiled", "illegal instruction")
 
 
 def test_a_kernel_for_another_platform_is_passed_over_in_silence(sim, install, caplog):

@@ -13,20 +13,20 @@ from tests.kernels.harness import check
 from tests.kernels.model import Case, Part, cases, large_case
 
 kernels = pytest.mark.parametrize("kernel", ["torch", "native"])
-platforms = pytest.mark.parametrize("platform", ["cpu", "sim"])
+pairs = pytest.mark.parametrize(
+    ("platform", "kernel"), [("cpu", "torch"), ("cpu", "native"), ("sim", "torch")]
+)
 directions = pytest.mark.parametrize("to_host", [True, False])
 
 
-@kernels
-@platforms
+@pairs
 @given(case=cases(), storage_offset=st.sampled_from([0, 64, 8, 3]))
 def test_random_copies(platform, kernel, case, storage_offset):
     device = open_device(platform)
     check(case, device, Copier(device, kernel).copy, storage_offset)
 
 
-@kernels
-@platforms
+@pairs
 @directions
 def test_a_large_copy(platform, kernel, to_host):
     device = open_device(platform)

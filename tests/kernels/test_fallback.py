@@ -51,7 +51,7 @@ def test_auto_takes_the_native_kernel(device):
         (truncated, State.BROKEN, "did not load"),
         (compiled_with("kvhal_abi_version", "another_name"), State.BROKEN, "undefined symbol"),
         (compiled_with("return KVHAL_ABI_VERSION", "return 999"), State.BROKEN, "ABI version 999"),
-        (compiled_with("run < pages->repeat", "run < 1"), State.BROKEN, "gather differs from the torch"),
+        (compiled_with("run < pages->repeat", "run < 1"), State.BROKEN, "gather leaves wrong bytes"),
     ],
     ids=["missing", "truncated", "foreign", "another ABI", "wrong bytes"],
 )

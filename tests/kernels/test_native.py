@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from kvhal.hal import open_device
+from kvhal.hal.selftest import self_test
+from kvhal_kernels import c_plan
 from kvhal_kernels.native import NativeKernel
 from tests.kernels.harness import check, plan_of
 from tests.kernels.model import Case, Part, large_case
@@ -127,11 +129,10 @@ def test_it_does_not_keep_a_table_alive(kernel):
     plan = plan_of(large_case(True, run_bytes=8), kernel.device)
     kernel.launch(plan, kernel.device.current_stream())
     table = weakref.ref(plan.table)
-    assert len(kernel._tables) == 1
+    assert table() in c_plan._tables
     del plan
     gc.collect()
     assert table() is None
-    assert not kernel._tables
 
 
 def test_queued_work_keeps_its_plan_alive():
@@ -143,3 +144,8 @@ def test_queued_work_keeps_its_plan_alive():
     gc.collect()
     assert queued() is not None
     stream.synchronize(60)
+
+
+def test_the_self_test_reaches_the_widest_path(kernel, calls):
+    self_test(kernel)
+    assert {path for path, *_ in calls} == {"portable", kernel.paths[-1]}

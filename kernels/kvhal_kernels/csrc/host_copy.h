@@ -1,6 +1,7 @@
 /* Gather and scatter between pages and packed slots, both in memory that the CPU addresses.
  *
- * native.py mirrors these declarations. Raise the ABI version in both whenever one changes.
+ * c_plan.py and native.py mirror these declarations. Raise the ABI version here, in native.py and in
+ * copy_engines.py whenever one changes.
  */
 #ifndef KVHAL_HOST_COPY_H
 #define KVHAL_HOST_COPY_H

@@ -7,10 +7,13 @@ from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
 import pytest
 import torch
 
-from kvhal.hal import Capability, DeviceError, Feature, State, UnavailableError
+from kvhal.hal import Capability, Copier, DeviceError, Feature, State, UnavailableError, load_kernel
 from kvhal_backends import ascend
 from kvhal_backends.library import Library
+from tests.backends.paged import layers
+from tests.engine.rig import round_trip
 from tests.fakes import counted, library, switched
+from tests.kernels.harness import plan_of
 
 HOST, DEVICE = 0, 1
 TO_HOST, ON_DEVICE = 2, 3
@@ -75,6 +78,37 @@ def test_caching_the_raw_stream_is_caught(device):
     stream = device.create_stream()
     stream.native_handle = functools.cache(stream.native_handle)
     assert read_directly_after_a_torch_copy(device, stream) == bytes(8)
+
+
+def gather_after_a_torch_copy(device, stream):
+    copier, plan = Copier(device, "dma"), plan_of(layers(1, 1, run_bytes=8), device)
+    memory = plan.table.pages[0].memory
+    source = device.allocate_host(memory.nbytes)
+    for byte, lag_ms in ((1, 0), (2, 300)):
+        source.tensor.fill_(byte)
+        with switched(queue_lag_ms=lag_ms):
+            stream.copy(memory, source.tensor)
+            if not lag_ms:
+                stream.synchronize(30)
+            copier.copy(plan, stream).wait(30)
+    return plan.host.view[0]
+
+
+def test_the_dma_kernel_comes_after_earlier_torch_operations(device):
+    assert gather_after_a_torch_copy(device, device.create_stream()) == 2
+
+
+def test_a_dma_kernel_that_cached_the_raw_stream_would_be_caught(device):
+    stream = device.create_stream()
+    stream.native_handle = functools.cache(stream.native_handle)
+    assert gather_after_a_torch_copy(device, stream) == 1
+
+
+def test_with_no_compute_operators_the_engine_runs_on_dma(device, monkeypatch, tmp_path):
+    monkeypatch.setattr(device, "loaded_kernels", {})
+    with switched(fail_aclnnIndexSelectGetWorkspaceSize=INVALID):
+        assert round_trip(device, tmp_path) == {"dma"}
+    assert load_kernel(device, "torch")[1].state is State.BROKEN
 
 
 def test_a_shared_event_reaches_the_driver_before_its_record_returns(device):

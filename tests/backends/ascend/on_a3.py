@@ -2,6 +2,7 @@ import pytest
 
 from kvhal.hal import DeviceError
 from kvhal_backends import numa
+from tests.engine.rig import round_trip
 from tests.fakes import counted, switched
 
 
@@ -15,6 +16,10 @@ def test_memory_is_shared_as_expandable_segments(device):
     before = counted("aclrtMemExportToShareableHandle")
     device.export_memory(device.allocate(64 << 20))
     assert counted("aclrtMemExportToShareableHandle") > before
+
+
+def test_the_engine_round_trips(device, tmp_path):
+    assert round_trip(device, tmp_path) == {"dma"}
 
 
 def test_a_fault_in_the_plug_ins_queue_thread_ends_a_wait(device):

@@ -7,6 +7,7 @@ import torch
 
 from kvhal.hal import DeviceError, Feature, State
 from tests.backends.on_any_device import round_trip
+from tests.backends.paged import assert_copies_one_by_one
 
 
 def test_memory_is_pinned_with_a_caveat(device):
@@ -16,6 +17,10 @@ def test_memory_is_pinned_with_a_caveat(device):
     host = device.allocate_host(4096)
     assert host.device_address == host.address
     round_trip(device, host)
+
+
+def test_dma_loops_where_there_is_no_batched_copy(device):
+    assert_copies_one_by_one(device, "the driver has no aclrtMemcpyBatchAsync")
 
 
 def test_an_older_driver_pins_nothing(backend):

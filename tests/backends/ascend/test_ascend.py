@@ -7,7 +7,7 @@ from tests.backends.launch import run_tests
 
 
 def test_on_an_a2():
-    shared = ("on_any_conformance.py", "on_any_device.py", "on_any_ipc.py")
+    shared = ("on_any_conformance.py", "on_any_device.py", "on_any_ipc.py", "on_any_kernels.py")
     run_tests(fakes.ascend(), "ascend", *shared, "ascend/on_a2.py")
 
 
@@ -23,6 +23,7 @@ def test_on_an_older_runtime():
         "aclrtIpcGetEventHandle",
         "aclrtIpcMemGetExportKey",
         "aclrtGetLastError",
+        "aclrtMemcpyBatchAsync",
     )
     environment = fakes.ascend(without=without, cann_version="8.2.0", driver_version="25.2.0", zero_uuid=1)
     run_tests(environment, "ascend", "ascend/on_old_runtime.py")

@@ -9,13 +9,20 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvhal.hal import Feature, State, UnavailableError
+from kvhal.hal import Copier, DeviceError, Feature, State, UnavailableError, load_kernel
 from kvhal_backends import cuda
 from kvhal_backends.library import Library
 from tests.backends.on_any_device import in_new_thread
+from tests.backends.paged import (
+    assert_copies_one_by_one,
+    assert_uses_the_devices_address_of_host_memory,
+    calls_for,
+    layers,
+)
 from tests.fakes import counted, library, switched
 from tests.fakes.torch_cuda import NATIVE
 from tests.fakes.torch_device.native import properties
+from tests.kernels.harness import check, plan_of
 
 STUBS = ast.parse((Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text())
 
@@ -116,3 +123,34 @@ def test_submitted_work_can_call_the_driver_from_a_new_thread(device):
     assert statuses == [no_context, no_context, 0, 0]
     assert bytes(target.view) == b"efghabcd"
     assert counted("cuMemcpyBatchAsync") == before + 1
+
+
+def test_dma_loops_where_the_driver_offers_no_batched_copy(device):
+    with switched(fail_cuGetProcAddress_v2=1):
+        assert_copies_one_by_one(device, "the driver has no cuMemcpyBatchAsync")
+
+
+def test_the_native_kernel_is_one_launch_of_a_bounded_grid(device):
+    copier = Copier(device, "native")
+    assert calls_for(copier, layers(1, 1)) == (1, 1)
+    before = counted("thread_blocks")
+    assert calls_for(copier, layers(40, 24, slots=4)) == (1, 1)
+    assert counted("thread_blocks") - before == 2 * 32  # calls_for copies twice.
+
+
+def test_a_native_kernel_that_does_not_load_leaves_the_name_to_dma(device, monkeypatch):
+    monkeypatch.setattr(device, "loaded_kernels", {})
+    with switched(fail_cudaFuncGetAttributes=209):
+        _, capability = load_kernel(device, "native")
+    assert capability.reason.startswith("cuMemcpyBatchAsync; the CUDA kernel does not load")
+    check(layers(2, 2), device, Copier(device, "native").copy)
+
+
+def test_the_native_kernel_uses_the_devices_address_of_host_memory(device):
+    assert_uses_the_devices_address_of_host_memory(load_kernel(device, "native")[0])
+
+
+def test_a_refused_launch_is_the_hals_error(device):
+    copier, plan = Copier(device, "native"), plan_of(layers(2, 2), device)
+    with switched(fail_launch=1), pytest.raises(DeviceError, match="the CUDA kernel did not launch"):
+        copier.copy(plan, device.create_stream()).wait(30)

@@ -4,6 +4,7 @@ import pytest
 
 from kvhal.hal import Feature, State
 from tests.backends.on_any_device import round_trip
+from tests.backends.paged import assert_copies_one_by_one
 
 
 @pytest.mark.parametrize("feature", [Feature.MEMORY_IPC, Feature.EVENT_IPC])
@@ -18,6 +19,10 @@ def test_copies_work(device):
     assert host.pinned
     assert host.device_address is None
     round_trip(device, host)
+
+
+def test_dma_loops_where_there_is_no_batched_copy(device):
+    assert_copies_one_by_one(device, "the driver has no musaMemcpyBatchAsync")
 
 
 def test_identity_does_not_depend_on_what_is_visible(backend, device, monkeypatch):

@@ -71,4 +71,20 @@ int musaMemcpyAsync(void* target, const void* source, size_t size, int kind, fak
   return success;
 }
 
+// With the arguments of CUDA 12.8. The limit is the one that the vendor's own caller keeps to.
+int musaMemcpyBatchAsync(void** targets, void** sources, size_t* sizes, size_t entries, const int* attributes,
+                         size_t* firsts, size_t attribute_count, size_t* failed, fake::Stream* stream) {
+  ENTER();
+  constexpr int in_stream_order = 1;
+  REQUIRE(fake::is_stream(stream) && failed && entries > 0 && entries <= 1024, invalid_value);
+  REQUIRE(attribute_count == 1 && firsts[0] == 0 && attributes[0] == in_stream_order, invalid_value);
+  std::vector<fake::Copy> batch;
+  for (*failed = 0; *failed < entries; ++*failed) {
+    batch.push_back({targets[*failed], sources[*failed], sizes[*failed]});
+    REQUIRE(batch.back().size > 0 && fake::is_valid(batch.back()), invalid_value);
+  }
+  fake::copy(std::move(batch), stream);
+  return success;
+}
+
 }  // extern "C"

@@ -1,0 +1,46 @@
+"""A `CopyPlan` as csrc/host_copy.h declares it."""
+
+import ctypes
+import weakref
+from ctypes import c_int64, c_void_p
+
+from kvhal.hal import CopyPlan, Direction, PageTable
+
+
+class _Pages(ctypes.Structure):
+    _fields_ = (
+        ("base", c_void_p),
+        *((name, c_int64) for name in ("block_stride", "run_bytes", "repeat", "inner_stride", "start")),
+    )
+
+
+_tables: "weakref.WeakKeyDictionary[PageTable, ctypes.Array[_Pages]]" = weakref.WeakKeyDictionary()
+
+
+class CPlan(ctypes.Structure):
+    _fields_ = (
+        ("pages", ctypes.POINTER(_Pages)),
+        *((name, c_void_p) for name in ("block_ids", "slot_offsets", "host")),
+        *((name, c_int64) for name in ("page_count", "slot_count", "blocks_per_slot", "to_host")),
+    )
+
+    @classmethod
+    def of(cls, plan: CopyPlan) -> "CPlan":
+        """It points into `plan`, which must outlive it."""
+        table = plan.table
+        if (pages := _tables.get(table)) is None:
+            rows = (
+                _Pages(part.address, part.block_stride, part.run_bytes, part.repeat, part.inner_stride, start)
+                for part, start in zip(table.pages, table.starts, strict=True)
+            )
+            pages = _tables[table] = (_Pages * len(table.pages))(*rows)
+        return cls(
+            pages=pages,
+            block_ids=plan.block_ids.buffer_info()[0],
+            slot_offsets=plan.slot_offsets.buffer_info()[0],
+            host=plan.host.address,
+            page_count=len(pages),
+            slot_count=len(plan.slot_offsets),
+            blocks_per_slot=plan.blocks_per_slot,
+            to_host=plan.direction is Direction.TO_HOST,
+        )
