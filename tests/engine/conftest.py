@@ -1,11 +1,21 @@
 import contextlib
 
 import pytest
+import torch
 
 from kvhal.hal import open_device
 from kvhal.tiers import guard
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import Rig
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than these copies take."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

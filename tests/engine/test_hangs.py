@@ -117,11 +117,12 @@ def test_saves_to_a_hung_tier_queue_to_a_bound_and_are_then_dropped(cpu, open_ri
     assert open_rig(cpu, disk_path=tmp_path).shard.lookup(tokens_of(99, 3)) == 3 * CHUNK
 
 
-def test_a_connectors_save_waits_no_longer_than_its_patience(cpu, open_rig, tmp_path, hang):
+def test_a_connectors_save_stops_waiting_when_told_to_hurry(cpu, open_rig, tmp_path, hang):
     rig = open_rig(cpu, disk_path=tmp_path, timeout="1h", memory_size=f"{RECORD_BYTES}B")
-    run_store = rig.shard.run_store
-    rig.shard.run_store = lambda job, after: run_store(job, after, patience_s=0.05)
+    run_store, hurry = rig.shard.run_store, threading.Event()
+    rig.shard.run_store = lambda job, after: run_store(job, after, hurry)
     hang("write")
+    threading.Timer(0.1, hurry.set).start()
     result = rig.store(PROMPT)
     assert (result.tokens, result.failure) == (CHUNK, "no_room")
     assert rig.count("dropped_tokens.no_room") == 3 * CHUNK

@@ -35,7 +35,7 @@ def test_a_whole_prompt_is_restored_through_a_small_full_pool(device, open_rig, 
     rig = open_rig(device, *groups, blocks=200, disk_path=tmp_path, memory_size=pool_of(records))
     assert rig.store(tokens_of(2, 8)).tokens == 8 * CHUNK
     rig.assert_idle()
-    assert rig.count("pool_used_bytes") > rig.count("pool_bytes") - rig.shard.spaces[-1].record_bytes * 2
+    assert rig.count("evicted_records") > 0  # The other prompt has filled the pool.
     assert rig.restore(prompt).tokens_by_tier == {"disk": len(prompt)}
     rig.assert_idle()
 
