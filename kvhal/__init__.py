@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kvhal.errors import SetupError
 
 if TYPE_CHECKING:
-    from kvhal.engine.cache import Cache
+    from kvhal.cache import Cache
     from kvhal.engine.fingerprint import fingerprint
     from kvhal.engine.group import Group
     from kvhal.engine.keys import Media, Prompt
@@ -19,12 +19,12 @@ __all__ = ["Cache", "Group", "Media", "Prompt", "Result", "SetupError", "Shard",
 
 _MODULES = {
     "Cache": "cache",
-    "Group": "group",
-    "Media": "keys",
-    "Prompt": "keys",
-    "Result": "shard",
-    "Shard": "shard",
-    "fingerprint": "fingerprint",
+    "Group": "engine.group",
+    "Media": "engine.keys",
+    "Prompt": "engine.keys",
+    "Result": "engine.shard",
+    "Shard": "engine.shard",
+    "fingerprint": "engine.fingerprint",
 }
 
 if not TYPE_CHECKING:
@@ -32,4 +32,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'kvhal' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"kvhal.engine.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"kvhal.{_MODULES[name]}"), name)

@@ -28,6 +28,7 @@ METRICS = {
     "pool_bytes": Metric("Size of the memory tier", gauge=True),
     "pool_used_bytes": Metric("Bytes of the memory tier that hold records", gauge=True),
     "pool_leased_bytes": Metric("Bytes of the memory tier that transfers are using", gauge=True),
+    "sidecar_pool_bytes": Metric("Size of the sidecar's memory tier, 0 while there is none", gauge=True),
     "tier_healthy": Metric("1 while a tier can be read and written, else 0", "tier", gauge=True),
 }
 

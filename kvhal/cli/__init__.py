@@ -17,6 +17,7 @@ COMMANDS = {
     "probe": "show what works on this machine: platforms, capabilities and kernels",
     "conform": "run the conformance suite on a backend and its kernels",
     "demo": "read a long text cold, then restore it from disk in a new process",
+    "serve": "run the sidecar: one cache for all the engines on this host",
     "bench": "measure this machine",
 }
 

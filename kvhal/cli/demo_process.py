@@ -140,6 +140,7 @@ def read(engine: str, model: str, tokens: int, folder: str) -> dict[str, object]
         raise SetupError(f"--tokens is {tokens}, but {model} takes {longest} with its answer; give fewer")
     prompt = build_prompt(tokenizer, tokens)
     settings: dict[str, object] = {"disk_path": f"{folder}/tier", "disk_size": None}
+    settings |= {"server": None, "remote_url": None, "transfer_mode": None}
     if load_settings().memory_size is None:
         settings["memory_size"] = _MEMORY_SIZE
     if engine == "vllm":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvhal.config import values
+from kvhal.config import peers, values
 from kvhal.config.yaml_file import read_mapping
 from kvhal.errors import SetupError
 from kvhal.logs import LEVEL_VARIABLE
@@ -24,6 +24,9 @@ class Settings:
     memory_size: int | None = None
     disk_path: Path | None = None
     disk_size: int | None = None
+    remote_url: str | None = field(default=None, repr=False)
+    server: Path | None = None
+    transfer_mode: str = "auto"
     transfer: str = "auto"
     platform: str | None = None
     chunk_tokens: int = 256
@@ -36,7 +39,7 @@ class Settings:
     @property
     def shares_entries(self) -> bool:
         """Whether entries outlive this process, or reach another."""
-        return self.disk_path is not None
+        return any((self.disk_path, self.remote_url, self.server))
 
 
 class Given(NamedTuple):
@@ -55,6 +58,9 @@ READERS: Mapping[str, Callable[[object, Path], object]] = {
     "memory_size": _plain(values.size),
     "disk_path": values.path,
     "disk_size": _plain(values.size),
+    "remote_url": _plain(values.text),
+    "server": values.socket_path,
+    "transfer_mode": _plain(values.one_of("auto", "worker", "server")),
     "transfer": _plain(values.word),
     "platform": _plain(values.word),
     "chunk_tokens": _plain(values.token_count),
@@ -69,7 +75,9 @@ def load_settings(arguments: Mapping[str, object] | None = None, source: str = "
     chosen: dict[str, Any] = {}
     sources: dict[str, str] = {}
     given = (Given(key, value, source, Path()) for key, value in (arguments or {}).items())
-    for key, value, origin, folder in (*_from_file(), *_from_environment(), *given):
+    ours = [*_from_file(), *_from_environment(), *given]
+    own = {setting.key for setting in ours}
+    for key, value, origin, folder in (*_from_peers(), *ours):
         if key not in READERS:
             raise SetupError(f"{reprlib.repr(key)} in {origin} is not a setting; {_suggestion(key)}")
         if value is None or (isinstance(value, str) and not value.strip()):
@@ -84,7 +92,17 @@ def load_settings(arguments: Mapping[str, object] | None = None, source: str = "
         raise SetupError(
             f"disk_size is set in {sources['disk_size']} but disk_path is not; set both, or neither"
         )
+    if chosen.get("transfer_mode") == "server" and "server" not in chosen and "transfer_mode" in own:
+        raise SetupError(
+            f"transfer_mode is server in {sources['transfer_mode']}, but no sidecar is named; set server to "
+            "its socket"
+        )
     return Settings(**chosen, sources=sources)
+
+
+def _from_peers() -> Iterator[Given]:
+    for key, value, variable in peers.from_environment():
+        yield Given(key, value, f"the variable {variable}", Path())
 
 
 def _from_file() -> Iterator[Given]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 
@@ -27,6 +28,7 @@ _LARGEST_SIZE = 1 << 60
 _LONGEST_TIME_S = 86_400
 _MOST_TOKENS = 1 << 20
 _LONGEST_TEXT = 1024
+_LONGEST_SOCKET_PATH = 107
 
 
 def size(value: object) -> int:
@@ -88,6 +90,21 @@ def path(value: object, base: Path) -> Path:
     except UnicodeEncodeError:
         raise ValueError("this locale cannot spell it as a file name; set LC_ALL=C.UTF-8") from None
     return Path(os.path.abspath(base / expanded))
+
+
+def socket_path(value: object, base: Path) -> Path:
+    if len(os.fsencode(result := path(value, base))) > _LONGEST_SOCKET_PATH:
+        raise ValueError(f"a socket's path may have {_LONGEST_SOCKET_PATH} bytes; give a shorter one")
+    return result
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if (choice := word(value)) not in choices:
+            raise ValueError(f"it must be one of {', '.join(choices)}")
+        return choice
+
+    return read
 
 
 def format_size(size_bytes: float) -> str:

@@ -11,8 +11,8 @@ import torch
 from transformers import Cache as ModelCache
 from transformers import DynamicCache
 
+from kvhal.cache import Cache
 from kvhal.connectors.model_config import plain, rope_types
-from kvhal.engine.cache import Cache
 from kvhal.engine.fingerprint import fingerprint
 from kvhal.engine.group import Group
 from kvhal.engine.keys import Prompt, canonical
@@ -40,7 +40,8 @@ class PromptCache:
             *(metadata.version("transformers"), model.device.type),
         ]
         self._identity = hashlib.sha256(canonical(identity)).hexdigest()
-        self.cache = Cache(device_of(self._samples[0]), **settings)
+        # Each prompt's KV is in tensors of its own, too short-lived to share with a sidecar.
+        self.cache = Cache(device_of(self._samples[0]), **settings | {"transfer_mode": "worker"})
         self.last_restore: Result | None = None
         """How the latest `restore` or `generate` went. None if it found nothing."""
         self._chunk_tokens = self.cache.runtime.settings.chunk_tokens
@@ -67,7 +68,11 @@ class PromptCache:
                 "several sequences for one prompt are not supported; call the model's own generate"
             )
         past = self.restore(input_ids, salt=salt)
-        options |= {"attention_mask": torch.ones_like(input_ids), _cache_argument(self._model): past, "use_cache": True}
+        options |= {
+            "attention_mask": torch.ones_like(input_ids),
+            _cache_argument(self._model): past,
+            "use_cache": True,
+        }
         output = self._model.generate(input_ids, **options)
         self.store(input_ids, past, salt=salt)
         return output

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvhal.engine.space import Space
-from kvhal.tiers.guard import GuardedTier
 
 MEMORY = "memory"
 # Batches grow, so that a miss costs one small question and a long hit a few large ones.
@@ -14,6 +14,20 @@ _LARGEST_BATCH = 1024
 
 Locate = Callable[[Sequence[bytes]], Sequence[str | None]]
 """For each key, the nearest tier that holds it."""
+
+
+class Directory(Protocol):
+    """What look-ups need of a tier or a sidecar."""
+
+    name: str
+    host_local: bool
+
+    @property
+    def readable(self) -> bool: ...
+
+    def locate(self, keys: Sequence[bytes]) -> list[str | None]: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -35,15 +49,12 @@ def tokens_by_tier(
     return +tokens
 
 
-def locate(
-    keys: Sequence[bytes], in_memory: Iterable[bool], tiers: Sequence[GuardedTier]
-) -> list[str | None]:
+def locate(keys: Sequence[bytes], in_memory: Iterable[bool], lower: Sequence[Locate]) -> list[str | None]:
     places = [MEMORY if held else None for held in in_memory]
-    for tier in tiers:
+    for where in lower:
         missing = [index for index, place in enumerate(places) if place is None]
-        for index, held in zip(missing, tier.contains([keys[index] for index in missing]), strict=True):
-            if held:
-                places[index] = tier.name
+        for index, place in zip(missing, where([keys[index] for index in missing]), strict=True):
+            places[index] = place
     return places
 
 

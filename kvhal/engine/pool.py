@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from kvhal.engine.allocator import Allocator
 from kvhal.tiers.tier import Recency
@@ -31,7 +32,6 @@ class Pool:
         self.size_bytes = size_bytes
         self.used_bytes = 0
         self.leased_bytes = 0
-        self.arrivals = 0
         self.evictions = 0
         self.on_change: Callable[[bytes, bool], None] = lambda _key, _held: None
         """Told, under the pool's lock, of each record that arrives or leaves."""
@@ -65,12 +65,14 @@ class Pool:
 
     def reserve(
         self, key: bytes, size_bytes: int, recency: Recency, *, spare_own: bool, wait_s: float = 0
-    ) -> tuple[Entry, bool] | None:
+    ) -> tuple[Entry, bool] | Literal["busy", "full"]:
         """Lease the key's entry, evicting to make one if there is none. True if the caller must fill it.
 
-        None if leases left no room for `wait_s` or, with `spare_own`, if room would cost the same prompt's
-        earlier chunks.
+        Busy if leases left no room for `wait_s`. Full if no wait would help: the record is too large or, with
+        `spare_own`, room would cost the same prompt's earlier chunks.
         """
+        if size_bytes > self.size_bytes:
+            return "full"
         deadline = time.monotonic() + wait_s
         with self._changed:
             while (entry := self._entries.get(key)) is None:
@@ -82,10 +84,10 @@ class Pool:
                 victim = self._next_victim() if self.leased_bytes + size_bytes <= self.size_bytes else None
                 if victim is None:
                     if (left_s := deadline - time.monotonic()) <= 0:
-                        return None
+                        return "busy"
                     self._changed.wait(left_s)
                 elif spare_own and recency.builds_on(victim.rank):
-                    return None
+                    return "full"
                 else:
                     self._evict(victim)
             entry.rank = max(entry.rank, recency.rank)
@@ -100,7 +102,6 @@ class Pool:
                 if source is None:
                     del self._entries[entry.key]
                 else:
-                    self.arrivals += 1
                     self.on_change(entry.key, True)
                 self._changed.notify_all()
 

@@ -1,23 +1,15 @@
-"""What one process needs to run transfers: the pool, the tiers, and threads that each have a stream."""
+"""Runs transfers, on threads that each have a stream."""
 
-import contextlib
 import logging
-import mmap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from kvhal.config import Settings
-from kvhal.config.values import format_size
-from kvhal.engine.sizing import available_host_bytes, pool_size
-from kvhal.engine.space import Space
-from kvhal.engine.storage import Storage
+from kvhal.engine.home import Attachment, Home
 from kvhal.engine.transfer import Job, Outcome, Transfer
-from kvhal.engine.visit import Visit
-from kvhal.hal import Copier, Device, Event, PageTable, Stream
-from kvhal.stats import Stats
-from kvhal.tiers.guard import open_tiers
+from kvhal.engine.visit import UnreachableError
+from kvhal.hal import Event, Stream
 from kvhal.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -27,90 +19,62 @@ Report = TypeVar("Report")
 # Several, so that a hit in memory need not wait behind one from a slow tier.
 _RESTORE_THREADS = 4
 _MOST_QUEUED_STORES = 1024
+_MOST_QUEUED_PREFETCHES = 16
 
 
 class Runtime:
-    def __init__(self, device: Device, settings: Settings, ranks_on_host: int = 1) -> None:
-        self.device = device
-        self.settings = settings
-        self.stats = Stats()
-        self.copier = Copier(device, settings.transfer)
-        size_bytes = pool_size(settings.memory_size, ranks_on_host, available_host_bytes())
-        tiers = open_tiers(settings, self.stats)
-        with contextlib.ExitStack() as undo:
-            for tier in tiers:
-                undo.callback(tier.close)
-                tier.prepare()
-            self.host = device.allocate_host(max(size_bytes, 1))
-            undo.pop_all()
-        total = f", {format_size(size_bytes * ranks_on_host)} in total for {ranks_on_host} ranks on this host"
-        log.info(
-            "Memory tier: %s for %s%s%s",
-            format_size(size_bytes),
-            device,
-            total if ranks_on_host > 1 else "",
-            " (chosen to fit; set memory_size to change it)" if settings.memory_size is None else "",
-        )
-        self.storage = Storage(self.host.view, tiers, self.stats)
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.device = home.device
+        self.settings = home.settings
+        self.stats = home.stats
         self._restorers = Workers("kvhal-restore", _RESTORE_THREADS)
         self._storer = Workers("kvhal-store", 1)
+        self._prefetcher = Workers("kvhal-prefetch", 1)
         self._streams = threading.local()
+        self._steps_made = 0
         self._closed = False
 
     def restore(
-        self,
-        job: Job,
-        spaces: Sequence[Space],
-        tables: Sequence[PageTable],
-        after: Event,
-        report: Callable[[Outcome], Report],
+        self, attachment: Attachment, job: Job, after: Event, report: Callable[[Outcome], Report]
     ) -> "Future[Report]":
         self.require_open()
         return self._restorers.submit(
-            lambda: report(self._run(job, spaces, tables, after, Transfer.restore, True))
+            lambda: report(self._run(attachment, job, after, Transfer.restore, True))
         )
+
+    def prefetch(self, attachment: Attachment, job: Job, after: Event) -> None:
+        if self._prefetcher.unfinished < _MOST_QUEUED_PREFETCHES:
+            self._prefetcher.submit(lambda: self._run(attachment, job, after, Transfer.prefetch, False))
 
     def store(
         self,
+        attachment: Attachment,
         job: Job,
-        spaces: Sequence[Space],
-        tables: Sequence[PageTable],
         after: Event,
-        deadline: float | None,
+        hurry: threading.Event,
         report: Callable[[Outcome], Report],
     ) -> "Future[Report]":
         self.require_open()
         if self._storer.unfinished >= _MOST_QUEUED_STORES:
             dropped: Future[Report] = Future()
-            dropped.set_result(report(Outcome(0, "no_room")))
+            dropped.set_result(report(Outcome.of_nothing(job, "no_room")))
             return dropped
         return self._storer.submit(
-            lambda: report(
-                self._run(job, spaces, tables, after, lambda transfer: transfer.store(deadline), False)
-            )
+            lambda: report(self._run(attachment, job, after, lambda transfer: transfer.store(hurry), False))
         )
 
     def flush(self) -> bool:
-        return self._drain(self._storer) and self.storage.flush(self.settings.timeout)
+        return self._drain(self._storer) and self.home.flush()
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._restorers.close()
-        self._storer.close()
-        idle = self._drain(self._restorers) and self._drain(self._storer)
-        if not (written := self.storage.flush(self.settings.timeout)):
-            log.warning(
-                "Closing with records unwritten: a tier made no progress for %g s", self.settings.timeout
-            )
-        for tier in self.storage.tiers:
-            tier.close()
-        if idle:  # Otherwise a copy may still use the memory, which is then unpinned when it is dropped.
-            self.host.close()
-            if written and isinstance(mapping := self.host.view.obj, mmap.mmap):
-                with contextlib.suppress(OSError):  # Locked pages go only when the cache is dropped.
-                    mapping.madvise(mmap.MADV_DONTNEED)
+        everyone = (self._restorers, self._storer, self._prefetcher)
+        for workers in everyone:
+            workers.close()
+        self.home.close(idle=all(self._drain(workers) for workers in everyone))
 
     def require_open(self) -> None:
         if self._closed:
@@ -118,30 +82,33 @@ class Runtime:
 
     def _drain(self, workers: Workers) -> bool:
         """A transfer may take any time while records move. Between two, it waits on tiers twice at most."""
-        pool, arrivals = self.storage.pool, -1
-        while arrivals != pool.arrivals:
-            arrivals = pool.arrivals
+        steps = -1
+        while steps != self._steps_made:
+            steps = self._steps_made
             if workers.drain(3 * self.settings.timeout):
                 return True
         return False
 
+    def _note_progress(self) -> None:
+        self._steps_made += 1
+
     def _run(
         self,
+        attachment: Attachment,
         job: Job,
-        spaces: Sequence[Space],
-        tables: Sequence[PageTable],
         after: Event,
         move: Callable[[Transfer], Outcome],
         urgent: bool,
     ) -> Outcome:
         try:
-            stream = self._stream(urgent)
-            with contextlib.closing(Visit(self.storage)) as visit:
-                host, timeout_s = self.host, self.settings.timeout
-                return move(Transfer(job, spaces, tables, visit, host, self.copier, stream, after, timeout_s))
+            with self.home.open(attachment, job, self._stream(urgent), after) as (visit, mover):
+                timeout_s = self.settings.timeout
+                return move(Transfer(job, attachment.spaces, visit, mover, timeout_s, self._note_progress))
+        except UnreachableError as error:
+            return Outcome.of_nothing(job, error.args[0])
         except Exception:
             log.exception("A transfer failed; its tokens are treated as not cached")
-            return Outcome(0, "device_error")
+            return Outcome.of_nothing(job, "device_error")
 
     def _stream(self, urgent: bool) -> Stream:
         """Each thread has its own, so that a failure reaches only the transfer that caused it."""

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from kvhal.config.values import format_size
-from kvhal.engine.group import Group
+from kvhal.engine.home import Attachment
 from kvhal.engine.keys import Prompt, chunk_hashes
 from kvhal.engine.lookup import MEMORY, find_hit, tokens_by_tier
 from kvhal.engine.runtime import Runtime
-from kvhal.engine.space import Move, Space, restore_moves
+from kvhal.engine.space import Move, restore_moves
 from kvhal.engine.transfer import Job, Outcome
 from kvhal.hal import SKIP, Event
 
@@ -62,19 +62,17 @@ class Shard:
     A fault in the cache never raises: it gives a shorter result, with the reason.
     """
 
-    def __init__(
-        self, runtime: Runtime, groups: Sequence[Group], spaces: Sequence[Space], stamps: Stamps
-    ) -> None:
+    def __init__(self, runtime: Runtime, attachment: Attachment, stamps: Stamps) -> None:
         self._runtime = runtime
-        self._tables = [group.table for group in groups]
+        self._attachment = attachment
         self._stamps = stamps
-        self.spaces = tuple(spaces)
-        self.chunk_tokens = spaces[0].chunk_tokens
+        self.spaces = tuple(attachment.spaces)
+        self.chunk_tokens = self.spaces[0].chunk_tokens
 
     def lookup(self, prompt: Prompt | Sequence[int]) -> int:
         """How many of the prompt's first tokens can be restored. It is a hint, and reserves nothing."""
         self._runtime.require_open()
-        holders = [(space, self._runtime.storage.locate) for space in self.spaces]
+        holders = [(space, self._runtime.home.locate) for space in self.spaces]
         hashes = self._hashes(prompt)
         tokens = find_hit(holders, hashes, 0).chunks * self.chunk_tokens
         self._runtime.stats.add("looked_up_tokens", len(hashes) * self.chunk_tokens)
@@ -117,12 +115,12 @@ class Shard:
         job = Job(hashes, moves, self._stamps.next(len(hashes)))
         return self.run_restore(job, start_token, self._after_current_work())
 
-    # A connector whose scheduler plans the moves in another process calls these two.
+    # A connector whose scheduler plans the moves in another process calls these.
 
     def run_store(
-        self, job: Job, after: Event, patience_s: float | None = None, label: str = ""
+        self, job: Job, after: Event, hurry: threading.Event | None = None, label: str = ""
     ) -> "Future[Result]":
-        """With `patience_s`, what gets no room within that long is dropped, so that blocks are not held."""
+        """Once `hurry` is set it waits for nothing but its copies, as the blocks are needed."""
         started = time.monotonic()
 
         def report(outcome: Outcome) -> Result:
@@ -141,8 +139,10 @@ class Shard:
                 )
             return result
 
-        deadline = None if patience_s is None else started + patience_s
-        return self._runtime.store(job, self.spaces, self._tables, after, deadline, report)
+        return self._runtime.store(self._attachment, job, after, hurry or threading.Event(), report)
+
+    def run_prefetch(self, job: Job, after: Event) -> None:
+        self._runtime.prefetch(self._attachment, job, after)
 
     def run_restore(self, job: Job, start_token: int, after: Event, label: str = "") -> "Future[Result]":
         started = time.monotonic()
@@ -172,7 +172,7 @@ class Shard:
                 )
             return result
 
-        return self._runtime.restore(job, self.spaces, self._tables, after, report)
+        return self._runtime.restore(self._attachment, job, after, report)
 
     def _result(self, tokens: int, outcome: Outcome, tiers: Mapping[str, int], started: float) -> Result:
         failed_at = None if outcome.failed_chunk is None else outcome.failed_chunk * self.chunk_tokens
@@ -197,7 +197,7 @@ class Shard:
             )
         tables = []
         for group, table in enumerate(given):
-            blocks = self._tables[group].blocks
+            blocks = self._attachment.tables[group].blocks
             ids = list(table) if isinstance(table, Sequence) else [table]
             if bad := [
                 block for block in ids if not (isinstance(block, Integral) and SKIP <= int(block) < blocks)

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from kvhal.config import Settings
 from kvhal.engine.lookup import MEMORY, locate
 from kvhal.engine.pool import Entry, Pool
 from kvhal.engine.space import Space
 from kvhal.stats import Stats
 from kvhal.tiers import record
-from kvhal.tiers.guard import GuardedTier, TierDownError
+from kvhal.tiers.guard import GuardedTier, TierDownError, open_tiers
 from kvhal.tiers.tier import Recency
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,37 @@ class Storage:
         self.pool = Pool(len(memory))
         self.tiers = tiers
         self._memory = memory
-        self._stats = stats
+        self.stats = stats
         self._changed = threading.Condition()
         self._unwritten_bytes = dict.fromkeys(tiers, 0)
         self._being_read: dict[bytes, tuple[GuardedTier, Entry]] = {}
         self._on_change: Callable[[str, bytes, bool], None] = lambda _tier, _key, _held: None
+
+    @classmethod
+    def open(cls, memory: memoryview, settings: Settings, stats: Stats) -> "Storage":
+        tiers = open_tiers(settings, stats)
+        with contextlib.ExitStack() as undo:
+            for tier in tiers:
+                undo.callback(tier.close)
+            for tier in tiers:
+                tier.prepare()
+            undo.pop_all()
+        return cls(memory, tiers, stats)
+
+    def figures(self) -> Counter[str]:
+        figures, pool = self.stats.snapshot(), self.pool
+        figures.update(evicted_records=pool.evictions, pool_bytes=pool.size_bytes)
+        figures.update(pool_used_bytes=pool.used_bytes, pool_leased_bytes=pool.leased_bytes)
+        figures.update({f"tier_healthy.{tier.name}": int(tier.healthy) for tier in self.tiers})
+        return figures
+
+    def close(self, patience_s: float) -> bool:
+        """False if a tier stalled with records unwritten; it may then still read the pool."""
+        if not (written := self.flush(patience_s)):
+            log.warning("Closing with records unwritten: a tier made no progress for %g s", patience_s)
+        for tier in self.tiers:
+            tier.close()
+        return written
 
     def watch(self, on_change: Callable[[str, bytes, bool], None]) -> None:
         """Have `on_change(tier, key, held)` told, on any thread, of what is seen to arrive or leave."""
@@ -47,8 +75,10 @@ class Storage:
         for tier in self.tiers:
             tier.tier.on_removed = partial(lambda name, key: on_change(name, key, False), tier.name)
 
-    def locate(self, keys: Sequence[bytes]) -> list[str | None]:
-        return locate(keys, self.pool.holds(keys), self.tiers)
+    def locate(self, keys: Sequence[bytes], timeout_s: float | None = None) -> list[str | None]:
+        return locate(
+            keys, self.pool.holds(keys), [partial(tier.locate, timeout_s=timeout_s) for tier in self.tiers]
+        )
 
     def keep(self, items: Sequence[Item]) -> None:
         """Mark records as used everywhere, and give a tier those that it lacks and memory still has."""
@@ -60,18 +90,21 @@ class Storage:
             if tier.writer.unfinished < _MOST_QUEUED_CHORES:
                 tier.writer.submit(partial(self._touch_and_refill, tier, items, held))
 
-    def write_behind(self, item: Item, entry: Entry, wait_s: float) -> bool:
-        """Queue a filled entry for each tier. False unless every tier took it within `wait_s`.
+    def await_writers(self, entry: Entry, wait_s: float) -> bool:
+        """Whether every tier that works has room in its queue for the entry, within `wait_s`."""
+        tiers = [tier for tier in self.tiers if tier.writable]
+        with self._changed:
+            return self._changed.wait_for(lambda: all(self._has_room(tier, entry) for tier in tiers), wait_s)
 
-        Unwritten records may hold half of the pool, so that a slow tier leaves restores the rest.
-        """
+    def write_behind(self, item: Item, entry: Entry) -> bool:
+        """Queue a filled entry for each tier. False unless every tier took it."""
         taken = bool(self.tiers)
         for tier in self.tiers:
-            if tier.writable and self._claim_backlog(tier, entry.size_bytes, wait_s):
+            if tier.writable and self._claim_room(tier, entry):
                 self.pool.share(entry)
                 tier.writer.submit(partial(self._write_queued, tier, item, entry))
             else:
-                self._stats.add(f"unwritten_records.{tier.name}")
+                self.stats.add(f"unwritten_records.{tier.name}")
                 taken = False
         return taken
 
@@ -132,7 +165,7 @@ class Storage:
             record.verify(slot, item.key, item.space.payload_bytes)
         except record.CorruptRecordError as error:
             log.warning("Dropping record %s from the %s tier: %s", item.key.hex(), tier.name, error)
-            self._stats.add(f"corrupt_records.{tier.name}")
+            self.stats.add(f"corrupt_records.{tier.name}")
             self._drop(tier, item.key)
             return "corrupt"
         except TierDownError:
@@ -140,7 +173,7 @@ class Storage:
         except Exception:  # noqa: BLE001 - the guard has logged and counted it
             self._drop(tier, item.key)  # Left on a bad sector, it would be listed and fail for ever.
             return "tier_error"
-        self._stats.add(f"read_bytes.{tier.name}", len(slot))
+        self.stats.add(f"read_bytes.{tier.name}", len(slot))
         self._on_change(tier.name, item.key, True)
         return None
 
@@ -150,11 +183,14 @@ class Storage:
             with contextlib.suppress(RuntimeError):  # The read has outlived the cache.
                 tier.writer.submit(lambda: tier.delete(key))
 
-    def _claim_backlog(self, tier: GuardedTier, size_bytes: int, wait_s: float) -> bool:
-        most_bytes = max(self.pool.size_bytes // 2 - size_bytes, 0)
+    def _has_room(self, tier: GuardedTier, entry: Entry) -> bool:
+        """Unwritten records may hold half of the pool, so that a slow tier leaves restores the rest."""
+        return self._unwritten_bytes[tier] <= max(self.pool.size_bytes // 2 - entry.size_bytes, 0)
+
+    def _claim_room(self, tier: GuardedTier, entry: Entry) -> bool:
         with self._changed:
-            if fits := self._changed.wait_for(lambda: self._unwritten_bytes[tier] <= most_bytes, wait_s):
-                self._unwritten_bytes[tier] += size_bytes
+            if fits := self._has_room(tier, entry):
+                self._unwritten_bytes[tier] += entry.size_bytes
             return fits
 
     def _write_queued(self, tier: GuardedTier, item: Item, entry: Entry) -> None:
@@ -178,7 +214,7 @@ class Storage:
             slot = self._slot(entry)
             record.seal(slot, item.key, item.space.payload_bytes, item.space.description)
             written = tier.write(item.key, slot, item.recency)
-            self._stats.add(f"{'written' if written else 'unwritten'}_records.{tier.name}")
+            self.stats.add(f"{'written' if written else 'unwritten'}_records.{tier.name}")
             if written:
                 self._on_change(tier.name, item.key, True)
             return written

@@ -5,29 +5,18 @@ ends, well or badly, only once none of its copies can still touch a block or a s
 """
 
 import logging
+import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
 
 from kvhal.engine.lookup import MEMORY
+from kvhal.engine.mover import Copying, Mover, Placed
 from kvhal.engine.space import Move, Space
-from kvhal.engine.storage import Item
-from kvhal.engine.visit import Reservation, Visit
-from kvhal.hal import (
-    Copier,
-    CopyPlan,
-    Direction,
-    Event,
-    HalError,
-    HostMemory,
-    PageTable,
-    Stream,
-    WaitTimeoutError,
-)
-from kvhal.tiers.record import HEADER_BYTES
-from kvhal.tiers.tier import Recency
+from kvhal.engine.visit import Place, UnreachableError, Visit
+from kvhal.hal import SKIP, Direction, HalError
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +24,9 @@ log = logging.getLogger(__name__)
 _WINDOW = 4
 # A store publishes in batches, so that the lower tiers start early.
 _LARGEST_BATCH_BYTES = 64 << 20
+_MOST_IN_A_BATCH = 256
+# How often a waiting store looks whether it must hurry.
+_GLANCE_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -57,160 +49,165 @@ class Outcome:
     size_bytes: int = 0
     kernels: Counter[str] = field(default_factory=Counter)
 
-    def fail(self, chunk: int, failure: str) -> None:
-        if self.failed_chunk is None or chunk < self.failed_chunk:
-            self.failed_chunk, self.failure = chunk, failure
-
-
-class _Placed(NamedTuple):
-    move: Move
-    offset: int
-    tier: str = MEMORY
-
-
-class _Copy(NamedTuple):
-    records: list[_Placed]
-    event: Event
-    plan: CopyPlan
+    @classmethod
+    def of_nothing(cls, job: Job, failure: str) -> "Outcome":
+        return cls(job.moves[0].chunk, failure) if job.moves else cls()
 
 
 @dataclass
 class Transfer:
-    """One job's run, on one stream."""
+    """One job's run."""
 
     job: Job
     spaces: Sequence[Space]
-    tables: Sequence[PageTable]
     visit: Visit
-    host: HostMemory
-    copier: Copier
-    stream: Stream
-    after: Event
+    mover: Mover
     timeout_s: float
+    on_progress: Callable[[], object]
 
     def __post_init__(self) -> None:
         self._outcome = Outcome()
-        self._copies: deque[_Copy] = deque()
+        self._unmoved = set(_places(self.job.moves))
+        self._copies: deque[tuple[list[Placed], Copying]] = deque()
 
     def restore(self) -> Outcome:
         try:
-            self._keep_prefix()
             moves = self.job.moves
-            offsets = self.visit.lease(map(self._item, moves))
+            offsets = self.visit.lease(_places(moves)) if moves else []
             # What memory holds goes first, in one plan a group; its slots are then free to stream through.
-            held = [_Placed(move, at) for move, at in zip(moves, offsets, strict=True) if at is not None]
+            held = [Placed(move, at) for move, at in zip(moves, offsets, strict=True) if at is not None]
             self._launch(Direction.TO_DEVICE, held)
             self._stream_in(deque(move for move, at in zip(moves, offsets, strict=True) if at is None))
+        except UnreachableError as error:
+            self._fail(error.args[0])
         finally:
             while self._copies:
                 self._retire_restored()
-        return self._outcome
+        return self._conclude()
 
-    def store(self, deadline: float | None) -> Outcome:
-        """Waits for room, and for a slow tier, end at `deadline`; with None, after a time-out each."""
-        self._keep_prefix()
-        batch_bytes = min(_LARGEST_BATCH_BYTES, self.host.size_bytes // 4)
-        todo = deque(self.job.moves)
-        while todo and self._outcome.failure is None:
-            batch, size_bytes = list[_Placed](), 0
-            while todo and (not batch or size_bytes < batch_bytes):
-                item = self._item(todo[0])
-                reserved = self.visit.reserve(item, 0 if batch else self._patience_s(deadline))
-                if reserved is Reservation.NO_ROOM:
-                    if not batch:
-                        self._outcome.fail(todo[0].chunk, "no_room")
+    def prefetch(self) -> Outcome:
+        """Bring records into the pool, as far as it has room at once, for a restore that is to come."""
+        reading: deque[Place] = deque()
+        for place in _places(self.job.moves):
+            if len(reading) == _WINDOW:
+                if self.visit.await_fetch(reading[0], self.timeout_s).offset is None:
                     break
-                move = todo.popleft()
-                if isinstance(reserved, int):
-                    batch.append(_Placed(move, reserved))
-                    size_bytes += item.space.record_bytes
-            try:
-                self._launch(Direction.TO_HOST, batch)
-            finally:
-                copied = [placed for _ in range(len(self._copies)) for placed in self._retire()[0]]
-            copied.sort(key=lambda placed: placed.move.chunk)
-            self.visit.publish([self._item(placed.move) for placed in copied], self._patience_s(deadline))
-        return self._outcome
+                self.visit.release([reading.popleft()])
+            if not self.visit.fetch(place, 0):
+                break
+            reading.append(place)
+        return Outcome()
+
+    def store(self, hurry: threading.Event) -> Outcome:
+        """It waits for a busy pool or a slow tier while they make progress, until `hurry` is set."""
+        todo = deque(self.job.moves)
+        try:
+            while todo and self._outcome.failure is None:
+                batch = self._reserve(todo, hurry)
+                try:
+                    self._launch(Direction.TO_HOST, batch)
+                finally:
+                    copied = [placed for _ in range(len(self._copies)) for placed in self._retire()]
+                self._publish(sorted(copied, key=lambda placed: placed.move.chunk), hurry)
+        except UnreachableError as error:
+            self._fail(error.args[0])
+        return self._conclude()
 
     def _stream_in(self, todo: deque[Move]) -> None:
         reading: deque[Move] = deque()
         while (todo or reading) and self._outcome.failure is None:
-            while self._copies and (len(self._copies) > _WINDOW or self._has_ended(self._copies[0].event)):
+            while self._copies and (len(self._copies) > _WINDOW or self._copies[0][1].ended()):
                 self._retire_restored()
             while todo and len(reading) < _WINDOW:
                 # Waiting for room while holding some could wait for ever.
-                if not self.visit.fetch(
-                    self._item(todo[0]), 0 if reading or self._copies else self.timeout_s
-                ):
+                if not self.visit.fetch(_place(todo[0]), 0 if reading or self._copies else self.timeout_s):
                     break
                 reading.append(todo.popleft())
             if reading:
                 move = reading.popleft()
-                offset, outcome = self.visit.await_fetch(self._item(move), self.timeout_s)
+                offset, outcome = self.visit.await_fetch(_place(move), self.timeout_s)
                 if offset is None:
-                    self._outcome.fail(move.chunk, outcome)
+                    self._fail(outcome)
                 else:
-                    self._launch(Direction.TO_DEVICE, [_Placed(move, offset, outcome)])
+                    self._launch(Direction.TO_DEVICE, [Placed(move, offset, outcome)])
             elif self._copies:
                 self._retire_restored()
             else:
-                self._outcome.fail(todo[0].chunk, "no_room")
-        if unmoved := reading or todo:
-            self._outcome.fail(unmoved[0].chunk, self._outcome.failure or "device_error")
+                self._fail("no_room")
 
-    def _launch(self, direction: Direction, records: Sequence[_Placed]) -> None:
-        for group, table in enumerate(self.tables):
-            if mine := [placed for placed in records if placed.move.group == group]:
-                block_ids = [block for placed in mine for block in placed.move.block_ids]
-                slots = [placed.offset + HEADER_BYTES for placed in mine]
-                plan = CopyPlan(direction, table, block_ids, self.host, slots)
-                # Before each copy, as a failure reaches only the next event: if the awaited work failed, no
-                # group's blocks are to be trusted.
-                self.stream.wait(self.after)
-                self._copies.append(_Copy(mine, self.copier.copy(plan, self.stream), plan))
-
-    def _retire(self) -> tuple[list[_Placed], list[_Placed]]:
-        """Wait for the oldest copy. Returns its records: those that were copied, and those that were not."""
-        records, event, plan = self._copies.popleft()
-        while True:
-            try:
-                event.wait(self.timeout_s)
+    def _reserve(self, todo: deque[Move], hurry: threading.Event) -> list[Placed]:
+        """Takes the moves that got room, or need none, off `todo`."""
+        places = _places(islice(todo, _MOST_IN_A_BATCH))
+        most_bytes = min(_LARGEST_BATCH_BYTES, self.visit.pool_bytes // 4)
+        for wait_s in self._waits(hurry):
+            offsets, lack = self.visit.reserve(places, most_bytes, wait_s or 0)
+            if offsets or lack != "busy":
                 break
-            except WaitTimeoutError:
-                log.warning(
-                    "A copy on %s is overdue. It cannot be cancelled, so it is awaited.", event.device
-                )
-            except HalError as error:
-                log.warning("A copy on %s failed: %s", event.device, error)
-                self._outcome.fail(records[0].move.chunk, "device_error")
-                return [], records
-        self._outcome.size_bytes += plan.size_bytes
-        self._outcome.kernels[self.copier.kernel_for(plan).name] += plan.size_bytes
-        for placed in records:
-            if self._outcome.tiers.get(placed.move.chunk, MEMORY) == MEMORY:
-                self._outcome.tiers[placed.move.chunk] = placed.tier
-        return records, []
+        if not offsets:
+            self._fail("no_room")
+        taken = [(todo.popleft(), offset) for offset in offsets]
+        self._unmoved.difference_update(_place(move) for move, offset in taken if offset is None)
+        return [Placed(move, offset) for move, offset in taken if offset is not None]
+
+    def _publish(self, records: list[Placed], hurry: threading.Event) -> None:
+        places = _places(placed.move for placed in records)
+        while places:
+            for wait_s in self._waits(hurry):
+                if count := self.visit.publish(places, wait_s):
+                    break
+            self._count_moved(records[:count])
+            del places[:count], records[:count]
+
+    def _waits(self, hurry: threading.Event) -> Iterator[float | None]:
+        """Short waits until the time-out or the hurry, then None for a last try."""
+        deadline = time.monotonic() + self.timeout_s
+        while not hurry.is_set() and time.monotonic() < deadline:
+            yield _GLANCE_S
+        yield None
+
+    def _launch(self, direction: Direction, records: Sequence[Placed]) -> None:
+        for group in range(len(self.spaces)):
+            if mine := [placed for placed in records if placed.move.group == group]:
+                self._copies.append((mine, self.mover.copy(direction, mine)))
+
+    def _retire(self) -> list[Placed]:
+        """Wait for the oldest copy. Returns its records, or none if it failed."""
+        records, copying = self._copies.popleft()
+        try:
+            kernel = copying.finish()
+        except HalError as error:
+            log.warning("A copy failed: %s", error)
+            self._fail("device_error")
+            return []
+        blocks = sum(block != SKIP for placed in records for block in placed.move.block_ids)
+        size_bytes = blocks * self.spaces[records[0].move.group].block_bytes
+        self._outcome.size_bytes += size_bytes
+        self._outcome.kernels[kernel] += size_bytes
+        return records
 
     def _retire_restored(self) -> None:
-        copied, failed = self._retire()
-        self.visit.release(self._item(placed.move) for placed in (*copied, *failed))
+        held = _places(placed.move for placed in self._copies[0][0])
+        self._count_moved(self._retire())
+        self.visit.release(held)
 
-    @staticmethod
-    def _has_ended(event: Event) -> bool:
-        try:
-            return event.done()
-        except HalError:
-            return True
+    def _count_moved(self, records: Sequence[Placed]) -> None:
+        for placed in records:
+            self._unmoved.remove(_place(placed.move))
+            if self._outcome.tiers.get(placed.move.chunk, MEMORY) == MEMORY:
+                self._outcome.tiers[placed.move.chunk] = placed.tier
+        self.on_progress()
 
-    def _patience_s(self, deadline: float | None) -> float:
-        return (
-            self.timeout_s if deadline is None else max(0.0, min(self.timeout_s, deadline - time.monotonic()))
-        )
+    def _fail(self, failure: str) -> None:
+        self._outcome.failure = self._outcome.failure or failure
 
-    def _keep_prefix(self) -> None:
-        chunks, groups = range(len(self.job.hashes)), range(len(self.spaces))
-        self.visit.keep([self._item(Move(group, chunk, ())) for chunk in chunks for group in groups])
+    def _conclude(self) -> Outcome:
+        self._outcome.failed_chunk = min((chunk for _, chunk in self._unmoved), default=None)
+        return self._outcome
 
-    def _item(self, move: Move) -> Item:
-        space = self.spaces[move.group]
-        return Item(space, space.key(self.job.hashes[move.chunk]), Recency(self.job.stamp_ns, move.chunk))
+
+def _place(move: Move) -> Place:
+    return move.group, move.chunk
+
+
+def _places(moves: Iterable[Move]) -> list[Place]:
+    return [_place(move) for move in moves]

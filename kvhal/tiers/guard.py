@@ -70,15 +70,16 @@ class GuardedTier:
     def __init__(self, tier: Tier, timeout_s: float, stats: Stats) -> None:
         self.tier = tier
         self.name = tier.name
+        self.host_local = tier.host_local
         self._timeout_s = timeout_s
         self._stats = stats
         self.readers = Workers(f"kvhal-{tier.name}-read", _READ_THREADS)
         self.writer = Workers(f"kvhal-{tier.name}-write", 1)
         self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
         self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")
-        self._probe: Future[list[bool]] | None = None
+        self._probing = threading.Lock()
         self._change_began: float | None = None
-        self._closed = False
+        self._closed = threading.Event()
 
     def prepare(self) -> None:
         def prepare() -> None:
@@ -98,12 +99,7 @@ class GuardedTier:
 
     @property
     def readable(self) -> bool:
-        """While it is not, a probe in the background finds out when it is: no request pays for that."""
-        if self._closed or not self._reading.tripped:
-            return not self._closed
-        if not self._reading.resting and (self._probe is None or self._probe.done()):
-            self._probe = self._ask([bytes(KEY_BYTES)])
-        return False
+        return not (self._closed.is_set() or self._reading.tripped)
 
     @property
     def writable(self) -> bool:
@@ -113,22 +109,21 @@ class GuardedTier:
             self._writing.fail(f"no answer in {self._timeout_s:g} s", at_once=True)
         return not self._writing.resting
 
-    def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        """Blocks for at most the time-out. A tier that fails holds nothing."""
+    def locate(self, keys: Sequence[bytes], timeout_s: float | None = None) -> list[str | None]:
+        """The tier's name for each key that it holds, within the time-out. Failing, it holds none."""
         if keys and self.readable:
             answer = self._ask(keys)
             try:
-                return answer.result(self._timeout_s)
+                return [self.name if held else None for held in answer.result(timeout_s or self._timeout_s)]
             except FutureTimeoutError:
-                answer.cancel()
-                self.report_stall()
+                if answer.cancel() or not answer.done():
+                    self.report_stall()
             except Exception:  # noqa: BLE001 - `_try` has logged and counted it
                 pass
-        return [False] * len(keys)
+        return [None] * len(keys)
 
     def report_stall(self) -> None:
-        self._stats.add(f"tier_errors.{self.name}")
-        self._reading.fail(f"no answer in {self._timeout_s:g} s", at_once=True)
+        self._fail(self._reading, f"no answer in {self._timeout_s:g} s", at_once=True)
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         """Call this from a job on `readers`."""
@@ -149,10 +144,29 @@ class GuardedTier:
         return self._change(lambda: self.tier.touch(uses), proves_health=False)
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self.tier.close()
         self.readers.close()
         self.writer.close()
+
+    def _fail(self, breaker: Breaker, cause: object, *, at_once: bool = False) -> None:
+        self._stats.add(f"tier_errors.{self.name}")
+        breaker.fail(cause, at_once=at_once)
+        if self._reading.tripped and self._probing.acquire(blocking=False):
+            threading.Thread(target=self._probe, name=f"kvhal-{self.name}-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        """Finds out when the tier answers again, so that no request pays for that."""
+        answer: Future[list[bool]] | None = None
+        while not self._closed.wait(RETRY_S):
+            if not self._reading.tripped:
+                self._probing.release()
+                # A failure just before the release found a probe running, and started none.
+                if not (self._reading.tripped and self._probing.acquire(blocking=False)):
+                    return
+            elif answer is None or answer.done():
+                with contextlib.suppress(RuntimeError):  # Closed since.
+                    answer = self._ask([bytes(KEY_BYTES)])
 
     def _ask(self, keys: Sequence[bytes]) -> "Future[list[bool]]":
         return self.readers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))
@@ -178,8 +192,7 @@ class GuardedTier:
         try:
             result = operation()
         except Exception as error:
-            self._stats.add(f"tier_errors.{self.name}")
-            breaker.fail(error)
+            self._fail(breaker, error)
             raise
         if proves_health:
             breaker.succeed()

@@ -54,7 +54,7 @@ def test_the_pool_evicts_the_lowest_rank_that_is_not_leased(chance, sizes):
         known = {entry.key for entry in leases if not entry.failure} | set(ready)
         action = chance.choice(["reserve", "reserve", "fill", "fill", "fail", "release", "release", "touch"])
         if action == "reserve":
-            if reserved := pool.reserve(key, size_of[key], recency, spare_own=False):
+            if (reserved := pool.reserve(key, size_of[key], recency, spare_own=False)) != "busy":
                 assert reserved[1] == (key not in known)
                 ranks[key] = max(recency.rank, ranks[key]) if key in known else recency.rank
                 leases.append(reserved[0])

@@ -38,6 +38,11 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._groups = versions.cached_groups(vllm_config, kv_cache_config)
         given = load_settings(self._kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config")
         self._settings = _fit_chunks(given, self._groups)
+        if _sidecar_copies(given) and getattr(vllm_config.model_config, "enable_sleep_mode", False):
+            raise SetupError(
+                "transfer_mode is server, but sleep mode replaces the KV memory that the sidecar would hold "
+                "open; set transfer_mode to worker"
+            )
         self._beside_other_connectors = _require_recompute(self._kv_transfer_config, role)
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._groups, self._settings)
@@ -45,6 +50,13 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     @property
     def requires_kv_delivery(self) -> bool:
         return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """In `server` mode the KV cache must be memory that another process can open."""
+        settings = load_settings(kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config")
+        access = super().kv_cache_access(kv_transfer_config)
+        return type(access).LEGACY_IPC if _sidecar_copies(settings) else access
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler"):
@@ -55,7 +67,10 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # The scheduler's side.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._scheduler.saver.block_pool = gpu_block_pool
+        self._scheduler.bind(gpu_block_pool)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler.may_load(request)
@@ -71,7 +86,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
         sources: dict[Any, int] = {}
-        for tier, tokens in self._scheduler.expected_tiers(request.request_id).items():
+        for tier, tokens in self._scheduler.loader.expected_tiers(request.request_id).items():
             source = CacheHitSource(_HIT_SOURCES.get(tier, "external_unspecified"))
             sources[source] = sources.get(source, 0) + tokens
         return sources
@@ -93,7 +108,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.has_pending_work
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.saver.busy
+        return self._scheduler.await_saves()
 
     def take_events(self) -> Iterable[Any]:
         return self._scheduler.take_events()
@@ -168,6 +183,10 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
 
+def _sidecar_copies(settings: Settings) -> bool:
+    return settings.server is not None and settings.transfer_mode == "server"
+
+
 def _check_engine(config: Any) -> None:
     parallel = config.parallel_config
     if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
@@ -205,7 +224,7 @@ def _require_recompute(transfer_config: Any, role: KVConnectorRole) -> bool:
     nested = outer is not None and outer.kv_connector != transfer_config.kv_connector
     if nested and outer is not None and outer.kv_load_failure_policy != "recompute":
         raise SetupError(
-            f'inside {outer.kv_connector} a failed load would fail its request; add '
+            f"inside {outer.kv_connector} a failed load would fail its request; add "
             f'"kv_load_failure_policy": "recompute" beside "kv_connector": "{outer.kv_connector}"'
         )
     if role == KVConnectorRole.SCHEDULER and transfer_config.kv_load_failure_policy != "recompute":

@@ -6,19 +6,23 @@ from functools import partial
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm.messages import Hello, RankReport
-from kvhal.engine.lookup import MEMORY, Hit, Locate, find_hit, locate
+from kvhal.engine.lookup import MEMORY, Directory, Hit, Locate, find_hit, locate
 from kvhal.engine.space import Space
+from kvhal.service.directory import SidecarDirectory
 from kvhal.stats import Stats
-from kvhal.tiers.guard import GuardedTier, open_tiers
+from kvhal.tiers.guard import open_tiers
 
 
 class Index:
     """Only `update` changes it, from the scheduler's thread; look-ups may run on others."""
 
     def __init__(self, settings: Settings, ranks: int, stats: Stats) -> None:
-        self.tiers = open_tiers(settings, stats)
+        sidecar = settings.server and SidecarDirectory(settings.server, settings.timeout)
+        self.tiers: Sequence[Directory] = [sidecar] if sidecar else open_tiers(settings, stats)
         self.hellos: dict[int, Hello] = {}
         self.ranks = ranks
+        self.pool_bytes = 0
+        """About what one rank has."""
         self._memories: dict[int, set[bytes]] = {}
         self._host = socket.gethostname()
 
@@ -26,10 +30,16 @@ class Index:
     def complete(self) -> bool:
         return len(self.hellos) == self.ranks
 
+    @property
+    def beside_other_connectors(self) -> bool:
+        return any(hello.beside_other_connectors for hello in self.hellos.values())
+
     def update(self, report: RankReport) -> None:
         memory = self._memories.setdefault(report.rank, set())
         if report.hello is not None:
             self.hellos[report.rank] = report.hello
+        if report.stats is not None:
+            self.pool_bytes = report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"] // self.ranks
         for (tier, key), held in report.changes.items():
             if tier == MEMORY:
                 (memory.add if held else memory.discard)(key)
@@ -57,11 +67,12 @@ class Index:
         for tier in self.tiers:
             tier.close()
 
-    def _find(self, hashes: Sequence[bytes], start_token: int, tiers: list[GuardedTier]) -> Hit:
-        # The disk of another host cannot be asked. All ranks store alike, so it is taken to hold what this
+    def _find(self, hashes: Sequence[bytes], start_token: int, tiers: Sequence[Directory]) -> Hit:
+        # The disk or sidecar of another host cannot be asked. All ranks store alike, so it is taken to hold
+        # what this
         # host's does; if it does not, the load fails and the prompt is recomputed.
         near = {rank for rank, hello in self.hellos.items() if hello.host == self._host} or set(self.hellos)
-        unseen = next((tier.name for tier in tiers if tier.tier.host_local), None)
+        unseen = next((tier.name for tier in tiers if tier.host_local), None)
         seen_groups = {group for rank in near for group in self.hellos[rank].spaces}
         memories: dict[Space, list[set[bytes]]] = {}
         assumed: list[tuple[Space, Locate]] = []
@@ -75,9 +86,9 @@ class Index:
         return find_hit([*asked, *assumed], hashes, start_token)
 
 
-def _ask(replicas: list[set[bytes]], tiers: list[GuardedTier], keys: Sequence[bytes]) -> list[str | None]:
+def _ask(replicas: list[set[bytes]], tiers: Sequence[Directory], keys: Sequence[bytes]) -> list[str | None]:
     held = set(keys).intersection(*replicas)
-    return locate(keys, (key in held for key in keys), tiers)
+    return locate(keys, (key in held for key in keys), [tier.locate for tier in tiers])
 
 
 def _assume(memory: set[bytes], tier: str, keys: Sequence[bytes]) -> list[str]:

@@ -33,6 +33,9 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    prefetches: list[Job] = field(default_factory=list)
+    hurry: bool = False
+    """The device is short of blocks, so the saves so far must stop waiting for room."""
     released: list[str] = field(default_factory=list)
     """Finished requests whose blocks were held back, to be reported as sent."""
     computes: bool = False

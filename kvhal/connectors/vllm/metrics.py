@@ -75,8 +75,8 @@ class Meter:
         totals = dict(self.stats.snapshot())
         for counts in self._ranks.values():
             for name, count in counts.items():
-                if name.startswith("tier_healthy"):
-                    totals[name] = min(totals.get(name, 1), count)
+                if name.startswith(("tier_healthy", "sidecar_pool_bytes")):
+                    totals[name] = min(totals.get(name, count), count)
                 elif name.partition(".")[0] not in _COUNTED_ONCE:
                     totals[name] = totals.get(name, 0) + count
         return totals

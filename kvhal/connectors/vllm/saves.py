@@ -14,9 +14,6 @@ from kvhal.engine.space import Move
 from kvhal.engine.transfer import Job
 from kvhal.stats import Stats
 
-# No new save starts while saves hold this share of the device's blocks.
-_PINNED_SHARE = 4
-
 
 @dataclass
 class _InFlight:
@@ -36,15 +33,10 @@ class Saver:
         self._stats = stats
         self._numbers = itertools.count()
         self._in_flight: dict[int, _InFlight] = {}
-        self._pinned_blocks = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._in_flight)
-
-    @property
-    def full(self) -> bool:
-        return bool(self._pinned_blocks * _PINNED_SHARE >= self.block_pool.num_gpu_blocks)
 
     def busy_with(self, request_id: str) -> bool:
         return any(save.request_id == request_id for save in self._in_flight.values())
@@ -84,12 +76,7 @@ class Saver:
         if moves:
             blocks = [self.block_pool.blocks[block] for move in moves for block in move.block_ids]
             self.block_pool.touch(blocks)
-            self._pinned_blocks += len(blocks)
             self._in_flight[save.number] = _InFlight(request_id, blocks, len({move.chunk for move in moves}))
-
-    def drop(self, moves: Sequence[Move]) -> None:
-        chunks = len({move.chunk for move in moves})
-        self._stats.add("dropped_tokens.backlog", chunks * self._index.space(0).chunk_tokens)
 
     def report(self, number: int, result: Result) -> None:
         if (save := self._in_flight.get(number)) is None:
@@ -98,7 +85,6 @@ class Saver:
         if len(save.results) < self._index.ranks:
             return
         del self._in_flight[number]
-        self._pinned_blocks -= len(save.blocks)
         self.block_pool.free_blocks(reversed(save.blocks))  # The end of a prompt is reused first.
         failed = [result for result in save.results if result.failure]
         stored = (

@@ -37,8 +37,8 @@ class Tracked:
     searched_at: float = 0.0
     searched_from: int = 0
     hit: Hit | None = None
-    ceiling_chunks: int | None = None
-    """After a failed load, no hit may reach the chunk that failed."""
+    computes_all: bool = False
+    """Set once a load has failed or cannot be admitted. vLLM may ask again, and then gets no hit."""
     offer_start: int = 0
     counted: bool = False
     loaded_chunks: range = range(0)
@@ -90,16 +90,13 @@ class Searcher:
         if tracked.first_asked is None:
             tracked.first_asked = now
         overdue = now - tracked.first_asked >= self._timeout_s
-        if tracked.description is None:
-            tracked.description = self._describe(request)
+        description = self.describe(tracked)
         if request.num_tokens < self._chunk_tokens:
             return Hit()
-        if not (self._linger_for(tracked.description) and self._index.complete):
+        if not (self._linger_for(description) and self._index.complete):
             return Hit() if overdue else None
-        # The last token is always computed: its logits are the answer.
-        last_chunk = (request.num_tokens - 1) // self._chunk_tokens
-        hashes = self.hashes(tracked, request.num_tokens)[:last_chunk][: tracked.ceiling_chunks]
-        if not loads or len(hashes) * self._chunk_tokens <= start_token:
+        hashes = self._loadable(tracked)
+        if not loads or tracked.computes_all or len(hashes) * self._chunk_tokens <= start_token:
             return Hit()
         if (
             start_token < tracked.searched_from
@@ -122,9 +119,24 @@ class Searcher:
             tracked.first_asked = None
         return tracked.hit
 
+    def find_ahead(self, tracked: Tracked) -> "Future[Hit]":
+        """For a request that is still queued. The answer will be too old to offer."""
+        hashes = self._loadable(tracked)
+        return self._searching.submit(lambda: self._index.find(hashes, 0))
+
+    def describe(self, tracked: Tracked) -> "Future[Prompt | None]":
+        if tracked.description is None:
+            tracked.description = self._describe(tracked.request)
+        return tracked.description
+
     def close(self) -> None:
         self._describing.close()
         self._searching.close()
+
+    def _loadable(self, tracked: Tracked) -> list[bytes]:
+        """The last token is always computed: its logits are the answer."""
+        tokens = tracked.request.num_tokens
+        return self.hashes(tracked, tokens)[: (tokens - 1) // self._chunk_tokens]
 
     def _describe(self, request: Any) -> "Future[Prompt | None]":
         epoch = self._epoch

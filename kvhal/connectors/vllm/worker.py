@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+from kvhal.cache import Cache
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.identity import model_identity, shard_name
 from kvhal.connectors.vllm.layouts import build_group
 from kvhal.connectors.vllm.messages import Hello, Load, Orders, RankReport, Reports
-from kvhal.engine.cache import Cache
 from kvhal.engine.shard import Result
 from kvhal.engine.transfer import Job
 from kvhal.errors import SetupError
-from kvhal.hal import device_of
+from kvhal.hal import device_of, open_device
 
-# A save holds device blocks, so it waits only this long for pool room or for a slow tier.
-_SAVE_PATIENCE_S = 1.0
+# How long a step that must finish its saves lets them wait for a slow tier.
+_STEP_PATIENCE_S = 1.0
 
 
 class Loaded(NamedTuple):
@@ -43,7 +43,7 @@ class Worker:
             raise SetupError("a pipeline stage has no layer with a KV cache; divide the layers another way")
         built = [build_group(info, kv_caches, kv_cache_config.num_blocks) for info in mine.values()]
         device = device_of(built[0].table.pages[0].memory)
-        if settings.platform is not None and not settings.platform.startswith(device.platform):
+        if settings.platform is not None and not isinstance(device, type(open_device(settings.platform))):
             raise SetupError(
                 f"platform is {settings.platform}, but vLLM's KV is on {device}; leave platform out"
             )
@@ -66,9 +66,10 @@ class Worker:
         self._changes_lock = threading.Lock()
         self._loads: dict[str, tuple[Load, Future[Result]]] = {}
         self._saves: dict[int, Future[Result]] = {}
+        self._hurry = threading.Event()
         self._released: set[str] = set()
         self._failed_blocks: set[int] = set()
-        self.cache.runtime.storage.watch(self._note_change)
+        self.cache.runtime.home.watch(self._note_change)
 
     def begin_step(self, orders: Orders) -> None:
         self._released.update(orders.released)
@@ -76,7 +77,9 @@ class Worker:
             self._report.hello = self._hello
         if orders.echo is not None:
             self._report.echo = orders.echo
-        if orders.loads:
+        if orders.hurry:
+            self._hurry_saves()
+        if orders.loads or orders.prefetches:
             # Queued work may still read, or zero, the blocks that were just handed to these requests.
             after = self.cache.runtime.device.current_stream().record()
             for load in orders.loads:
@@ -88,6 +91,8 @@ class Worker:
                         self._own(load.job), load.start_token, after, _label(load.request_id)
                     )
                 self._loads[load.request_id] = load, future
+            for job in orders.prefetches:
+                self._shard.run_prefetch(self._own(job), after)
         if not orders.computes:
             self._start_saves(orders)
 
@@ -131,13 +136,17 @@ class Worker:
             return
         after = self.cache.runtime.device.current_stream().record()
         for save in orders.saves:
-            future = self._shard.run_store(
-                self._own(save.job), after, _SAVE_PATIENCE_S, _label(save.request_id)
-            )
+            future = self._shard.run_store(self._own(save.job), after, self._hurry, _label(save.request_id))
             if save.job.moves:
                 self._saves[save.number] = future
         if orders.finish_saves:
+            if wait(self._saves.values(), _STEP_PATIENCE_S).not_done:
+                self._hurry_saves()
             wait(self._saves.values())
+
+    def _hurry_saves(self) -> None:
+        self._hurry.set()
+        self._hurry = threading.Event()
 
     def _own(self, job: Job) -> Job:
         own = self._own_group

@@ -99,24 +99,37 @@ class Server:
 
     def complete(self, prompt, max_tokens=4, **options):
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"logprobs": 0, "return_token_ids": True, "ignore_eos": True, **options}
+        body |= {
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "ignore_eos": True,
+            **options,
+        }
         reply = json.loads(self.call("/v1/completions", body))
         choice, details = reply["choices"][0], reply["usage"].get("prompt_tokens_details") or {}
-        return Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens") or 0)
+        return Answer(
+            choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens") or 0
+        )
 
     def forget_device_cache(self, query=""):
         """vLLM refuses while a save still holds blocks."""
         eventually(lambda: json.loads(self.call(f"/reset_prefix_cache{query}", {}))["success"], "a reset")
 
     def metric(self, name, **labels):
-        samples = (s for family in text_string_to_metric_families(self.call("/metrics")) for s in family.samples)
+        samples = (
+            s for family in text_string_to_metric_families(self.call("/metrics")) for s in family.samples
+        )
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def call(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        with _direct.open(request, timeout=500) as reply:
-            return reply.read().decode()
+        try:
+            with _direct.open(request, timeout=500) as reply:
+                return reply.read().decode()
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{path} answered {error.code}: {error.read().decode()}") from None
 
     def _is_up(self):
         assert self.process.poll() is None, f"vLLM did not start:\n{self.log()[-8000:]}"

@@ -1,4 +1,4 @@
-"""The cache: host memory and the tiers below it, for the KV of one device."""
+"""The cache: host memory and the tiers below it, in this process or a sidecar, for the KV of one device."""
 
 import math
 from collections import Counter
@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from types import TracebackType
 
 from kvhal.config import Settings, load_settings
-from kvhal.config.values import format_size
 from kvhal.engine.group import Group
+from kvhal.engine.home import Attachment, LocalHome
 from kvhal.engine.keys import canonical
 from kvhal.engine.runtime import Runtime
 from kvhal.engine.shard import Shard, Stamps
 from kvhal.engine.space import Space
 from kvhal.errors import SetupError
-from kvhal.hal import SKIP, CopyPlan, Device, Direction, open_device
+from kvhal.hal import Device, open_device
+from kvhal.service.client import SidecarHome
 
 _LONGEST_NAME = 100  # Even with every character escaped, a record's header holds the description.
 
@@ -35,7 +36,10 @@ class Cache:
         return cache
 
     def _start(self, device: Device, settings: Settings, ranks_on_host: int) -> None:
-        self.runtime = Runtime(device, settings, ranks_on_host)
+        if settings.server is None:
+            self.runtime = Runtime(LocalHome(device, settings, ranks_on_host))
+        else:
+            self.runtime = Runtime(SidecarHome(device, settings, settings.server))
         self._stamps = Stamps()
 
     def attach(
@@ -56,7 +60,12 @@ class Cache:
                 raise SetupError(f"{what} is {text!r}; give text")
         if not model:
             raise SetupError("model is empty, so any two models would share entries; give its fingerprint")
-        settings = self.runtime.settings
+        device, settings = self.runtime.device, self.runtime.settings
+        if not all(device.owns(pages.memory) for group in groups for pages in group.table.pages):
+            raise SetupError(
+                f"the KV tensors are not in the memory of {device}; open the cache with "
+                "Cache(kvhal.hal.device_of(tensor))"
+            )
         unit = math.lcm(*(group.block_tokens for group in groups))
         chunk_tokens = -(-settings.chunk_tokens // unit) * unit
         spaces = []
@@ -81,16 +90,13 @@ class Cache:
             }
             shape = (chunk_tokens, group.block_tokens, group.window_tokens, group.table.block_bytes)
             spaces.append(Space(Space.digest_of(identity), canonical(words), *shape))
-            self._require_usable(group, spaces[-1])
-        return Shard(self.runtime, groups, spaces, self._stamps)
+        attachment = Attachment(spaces, [group.table for group in groups])
+        self.runtime.home.attach(attachment)
+        return Shard(self.runtime, attachment, self._stamps)
 
     def stats(self) -> Counter[str]:
         """Counts since the start, and the pool's use now. docs/metrics.md lists them."""
-        counts, pool = self.runtime.stats.snapshot(), self.runtime.storage.pool
-        counts.update(evicted_records=pool.evictions, pool_bytes=pool.size_bytes)
-        counts.update(pool_used_bytes=pool.used_bytes, pool_leased_bytes=pool.leased_bytes)
-        counts.update({f"tier_healthy.{tier.name}": int(tier.healthy) for tier in self.runtime.storage.tiers})
-        return counts
+        return self.runtime.home.figures()
 
     def flush(self) -> bool:
         """Wait until every store has reached the lower tiers or been dropped. False if they stalled."""
@@ -107,20 +113,3 @@ class Cache:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
-
-    def _require_usable(self, group: Group, space: Space) -> None:
-        runtime = self.runtime
-        if not all(runtime.device.owns(pages.memory) for pages in group.table.pages):
-            raise SetupError(
-                f"the KV tensors are not in the memory of {runtime.device}; open the cache with "
-                "Cache(kvhal.hal.device_of(tensor))"
-            )
-        if space.record_bytes > runtime.host.size_bytes:
-            raise SetupError(
-                f"one chunk of {space.chunk_tokens} tokens takes {format_size(space.record_bytes)}, but this "
-                f"process's pool has {format_size(runtime.host.size_bytes)}; raise memory_size or lower "
-                "chunk_tokens"
-            )
-        blocks = [0] + [SKIP] * (space.record_blocks - 1)
-        for direction in Direction:  # A kernel that was asked for by name refuses now, not while serving.
-            runtime.copier.kernel_for(CopyPlan(direction, group.table, blocks, runtime.host))

@@ -1,0 +1,55 @@
+"""`kvhal serve`: one cache for all the engines on this host."""
+
+import argparse
+import contextlib
+import logging
+import signal
+import threading
+
+from kvhal.config import load_settings
+from kvhal.errors import SetupError
+from kvhal.logs import show_logs
+
+log = logging.getLogger(__name__)
+
+_SETTINGS = {
+    "server": "the Unix socket to listen at",
+    "memory_size": "the pool, such as 8GiB",
+    "disk_path": "a folder for the disk tier",
+    "disk_size": "its limit",
+    "remote_url": "a Valkey, Redis or Mooncake store",
+    "transfer": "the kernel for engines in server mode",
+    "timeout": "the longest wait on a tier that makes no progress",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for key, meaning in _SETTINGS.items():
+        parser.add_argument(f"--{key.replace('_', '-')}", help=meaning)
+    parser.add_argument("--group", help="also let this Unix group use the socket, and so read every entry")
+    parser.add_argument(
+        "--http-port", type=int, help="serve /healthz, /metrics and /status (default: no port)"
+    )
+    parser.add_argument("--http-host", default="127.0.0.1", help="the address for that port (%(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = {key: value for key in _SETTINGS if (value := getattr(arguments, key)) is not None}
+    settings = load_settings(given, "the flags")
+    if settings.server is None:
+        raise SetupError("there is no socket to listen at; give --server, such as --server /run/kvhal/socket")
+    from kvhal.service.server import Sidecar
+    from kvhal.service.status import StatusServer
+
+    show_logs("INFO")
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    with contextlib.ExitStack() as stack:
+        sidecar = stack.enter_context(contextlib.closing(Sidecar(settings.server, settings, arguments.group)))
+        if arguments.http_port is not None:
+            status = StatusServer(sidecar, arguments.http_host, arguments.http_port)
+            stack.callback(status.close)
+            log.info("Status on %s port %d", *status.server_address[:2])
+        stop.wait()
+    return 0

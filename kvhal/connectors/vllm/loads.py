@@ -1,0 +1,84 @@
+"""Orders loads, and learns how they ended."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.messages import Load
+from kvhal.connectors.vllm.metrics import Meter
+from kvhal.connectors.vllm.search import Tracked
+from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
+from kvhal.engine.lookup import MEMORY, Hit, tokens_by_tier
+from kvhal.engine.shard import Result, Stamps
+from kvhal.engine.space import restore_moves
+from kvhal.engine.transfer import Job
+from kvhal.hal import SKIP
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _InFlight:
+    tracked: Tracked
+    start_token: int
+    expected_tiers: Counter[str]
+    results: list[Result] = field(default_factory=list)
+
+
+class Loader:
+    def __init__(self, groups: Sequence[GroupInfo], index: Index, stamps: Stamps, meter: Meter) -> None:
+        self.unsent: list[Load] = []
+        self.in_flight: dict[str, _InFlight] = {}
+        self._groups = groups
+        self._index = index
+        self._stamps = stamps
+        self._meter = meter
+
+    def start(self, tracked: Tracked, vllm_tables: Sequence[Sequence[int]], end_token: int) -> list[bytes]:
+        """Returns the hashes of the hit."""
+        request_id, start_token = tracked.request.request_id, tracked.offer_start
+        spaces = [self._index.space(group) for group in range(len(self._groups))]
+        chunk_tokens = spaces[0].chunk_tokens
+        hashes = tracked.hashes[: end_token // chunk_tokens]
+        tables = [
+            [SKIP if block == NULL_BLOCK else block for block in vllm_tables[info.index]]
+            for info in self._groups
+        ]
+        job = None
+        try:
+            if len(hashes) * chunk_tokens != end_token:
+                raise ValueError(f"vLLM asks for {end_token} tokens, which is not a whole number of chunks")
+            moves = restore_moves(spaces, tables, start_token, len(hashes))
+            job = Job(hashes, moves, self._stamps.next(len(hashes)))
+        except ValueError as error:
+            log.warning("Request %r will be recomputed: %s", request_id, error)
+        first_block, end_block = (token // spaces[0].block_tokens for token in (start_token, end_token))
+        self.unsent.append(Load(request_id, start_token, job, tables[0][first_block:end_block]))
+        expected = tokens_by_tier((tracked.hit or Hit()).tiers, start_token, end_token, chunk_tokens)
+        self.in_flight[request_id] = _InFlight(tracked, start_token, expected)
+        return hashes
+
+    def expected_tiers(self, request_id: str) -> Counter[str]:
+        return self.in_flight[request_id].expected_tiers
+
+    def report(self, request_id: str, result: Result) -> None:
+        load = self.in_flight[request_id]
+        load.results.append(result)
+        if len(load.results) < self._index.ranks:
+            return
+        del self.in_flight[request_id]
+        # A hit is as long as its shortest rank, and as slow as its furthest tier.
+        decisive = min(load.results, key=lambda result: (result.tokens, result.tokens_by_tier.get(MEMORY, 0)))
+        failure = next((result.failure for result in load.results if result.failure), None)
+        kept = failure is None or (len(self._groups) == 1 and self._groups[0].window_tokens is None)
+        end_token, chunk_tokens = decisive.tokens if kept else 0, self._index.space(0).chunk_tokens
+        load.tracked.loaded_chunks = range(load.start_token // chunk_tokens, end_token // chunk_tokens)
+        for tier, tokens in decisive.tokens_by_tier.items() if kept else ():
+            self._meter.stats.add(f"restored_tokens.{tier}", tokens)
+        self._meter.time("restore", max(result.seconds for result in load.results))
+        if failure is not None:
+            self._meter.stats.add(f"failed_restores.{failure}")
+            # Not even a shorter hit: vLLM still counts the blocks of the first try against a second load.
+            load.tracked.computes_all = True

@@ -1,0 +1,72 @@
+"""Brings the hits of queued requests from the lower tiers into memory before their turn."""
+
+from concurrent.futures import Future
+
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.search import Searcher, Tracked
+from kvhal.engine.lookup import Hit
+from kvhal.engine.shard import Stamps
+from kvhal.engine.space import Move
+from kvhal.engine.transfer import Job
+
+# What is fetched for requests that still wait may fill this share of the pool; more would evict itself.
+_POOL_SHARE = 4
+
+
+class Prefetcher:
+    """It works through the queue in order, one look-up at a time, skipping requests admitted at once."""
+
+    def __init__(self, groups: int, index: Index, searcher: Searcher, stamps: Stamps) -> None:
+        self._groups = groups
+        self._index = index
+        self._searcher = searcher
+        self._stamps = stamps
+        self._queued: dict[str, Tracked] = {}
+        self._fetched_bytes: dict[str, int] = {}
+        self._search: tuple[Tracked, Future[Hit]] | None = None
+
+    def add(self, tracked: Tracked) -> None:
+        self._queued[tracked.request.request_id] = tracked
+
+    def remove(self, request_id: str) -> None:
+        self._queued.pop(request_id, None)
+        self._fetched_bytes.pop(request_id, None)
+
+    def clear(self) -> None:
+        self._queued.clear()
+        self._fetched_bytes.clear()
+
+    def jobs(self) -> list[Job]:
+        """For this step."""
+        jobs = []
+        if self._search is not None and self._search[1].done():
+            (tracked, search), self._search = self._search, None
+            if self._queued.pop(tracked.request.request_id, None) is tracked and (
+                job := self._job(tracked, search.result())
+            ):
+                jobs.append(job)
+        if self._search is None and self._queued and self._index.complete and self._room_bytes() > 0:
+            tracked = next(iter(self._queued.values()))
+            # One that the scheduler is waiting on now is about to be loaded anyway.
+            if self._searcher.describe(tracked).done() and tracked.first_asked is None:
+                self._search = tracked, self._searcher.find_ahead(tracked)
+        return jobs
+
+    def _room_bytes(self) -> int:
+        return self._index.pool_bytes // _POOL_SHARE - sum(self._fetched_bytes.values())
+
+    def _job(self, tracked: Tracked, hit: Hit) -> Job | None:
+        spaces = [self._index.space(group) for group in range(self._groups)]
+        moves, size_bytes, room_bytes = list[Move](), 0, self._room_bytes()
+        for chunk in sorted(hit.tiers):
+            needed = [
+                group for group, space in enumerate(spaces) if chunk in space.needed_chunks(0, hit.chunks)
+            ]
+            if (more := size_bytes + sum(spaces[group].record_bytes for group in needed)) > room_bytes:
+                break
+            moves += [Move(group, chunk, ()) for group in needed]
+            size_bytes = more
+        if not moves:
+            return None
+        self._fetched_bytes[tracked.request.request_id] = size_bytes
+        return Job(tracked.hashes[: hit.chunks], moves, self._stamps.next(hit.chunks))

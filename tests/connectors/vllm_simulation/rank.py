@@ -1,0 +1,162 @@
+"""A worker on the sim backend. Its "model" checks every KV byte that attention would read, then writes more.
+
+A token's bytes are a function of its whole prefix, its layer and the rank's shard.
+"""
+
+import random
+import threading
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.v1.outputs import KVConnectorOutput
+
+from kvhal_backends.sim import SimDevice, SimEvent
+
+BLOCK = 16
+
+
+class WrongBytesError(AssertionError):
+    pass
+
+
+@dataclass(frozen=True)
+class Layers:
+    """One KV cache group: the bytes that a token takes in each layer."""
+
+    token_bytes: tuple[int, ...]
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """One request's share of a step."""
+
+    states: np.ndarray
+    """For each position of the sequence, a hash of everything up to it."""
+    tables: tuple[list[int], ...]
+    start: int
+    accepted: int
+    rejected: int
+
+
+class Clock:
+    """Counts steps, so that a copy can be held back for some."""
+
+    def __init__(self, seed, most_late_steps):
+        self.steps, self.stopped, self.held = 0, False, False
+        self._random, self._most_late_steps = random.Random(seed), most_late_steps
+        self._changed = threading.Condition()
+
+    def tick(self):
+        with self._changed:
+            self.steps += 1
+            self._changed.notify_all()
+
+    def due_step(self):
+        """Most copies are a little late; a few outlast their request."""
+        return self.steps + round(self._most_late_steps * self._random.random() ** 6)
+
+    def wait_for(self, step, timeout_s):
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self.stopped or (self.steps >= step and not self.held), timeout_s
+            )
+
+
+class LateEvent(SimEvent):
+    """sim runs a copy only when it is awaited; this makes the cache's threads await it some steps late."""
+
+    def __init__(self, device, timing):
+        super().__init__(device, timing=timing)
+        self._due = device.clock.due_step()
+
+    def _wait(self, timeout_s):
+        on_model_thread = threading.current_thread() is threading.main_thread()
+        return (on_model_thread or self.device.clock.wait_for(self._due, timeout_s)) and super()._wait(
+            timeout_s
+        )
+
+
+class LateDevice(SimDevice):
+    def __init__(self, index, seed, clock):
+        super().__init__(index, seed=seed)
+        self.clock = clock
+
+    def _create_event(self, timing, shareable):
+        return LateEvent(self, timing)
+
+
+class Rank:
+    def __init__(self, config, kv_cache_config, groups, device):
+        self.device, self._groups = device, groups
+        self._shard = config.parallel_config.rank // kv_cache_config.kv_tp_replicas
+        blocks = kv_cache_config.num_blocks
+        # As in vLLM, groups overlay the same bytes: a block id belongs to one of them at a time.
+        arena = device.allocate(blocks * BLOCK * max(sum(group.token_bytes) for group in groups))
+        self._arena, self._layers, named = arena.numpy(), [], {}
+        for group, vllm_group in zip(groups, kv_cache_config.kv_cache_groups, strict=True):
+            pages = arena.view(blocks, -1)[:, : BLOCK * sum(group.token_bytes)]
+            memories = pages.split([BLOCK * size for size in group.token_bytes], dim=1)
+            memories = [memory.unflatten(1, (1, BLOCK, -1)) for memory in memories]
+            named |= zip(vllm_group.layer_names, memories, strict=True)
+            self._layers.append([memory[:, 0].view(torch.int32).numpy() for memory in memories])
+        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
+        self.connector.register_kv_caches(named)
+
+    def execute(self, step, works):
+        """vLLM's model runner calls the hooks in this order. Returns their results and the forward's end."""
+        connector, compute = self.connector, self.device.current_stream()
+        connector.handle_preemptions(step.kv_connector_metadata)
+        connector.bind_connector_metadata(step.kv_connector_metadata)
+        if step.has_sync_kv_loads:
+            connector.start_load_kv(None)
+        failed_blocks = set()
+        compute.submit(lambda: [self._forward(work, failed_blocks) for work in works])
+        ended = compute.record()
+        if not step.has_sync_kv_loads:
+            connector.start_load_kv(None)
+        connector.wait_for_save()
+        results = connector.get_transfer_results(step.finished_req_ids)
+        output = KVConnectorOutput(
+            finished_sending=results.finished_sending,
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            invalid_block_ids=connector.get_block_ids_with_load_errors(),
+            kv_connector_stats=connector.get_kv_connector_stats(),
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
+        connector.clear_connector_metadata()
+        if step.has_sync_kv_loads:
+            failed_blocks |= output.invalid_block_ids
+        return output, ended
+
+    def scribble(self):
+        self.device.current_stream().submit(lambda: self._arena.fill(255))
+
+    def _forward(self, work, failed_blocks):
+        if failed_blocks.intersection(
+            work.tables[0]
+        ):  # vLLM drops this step's output, but it computes rubbish.
+            work = replace(work, start=0, accepted=0, rejected=work.start + work.accepted)
+        end = work.start + work.accepted
+        for number, (group, layers, table) in enumerate(
+            zip(self._groups, self._layers, work.tables, strict=True)
+        ):
+            first = max(work.start - group.window + 1, 0) if group.window else 0
+            positions = np.arange(first, end + work.rejected)
+            slots = np.stack([np.asarray(table)[positions // BLOCK], positions % BLOCK])
+            read = work.start - first
+            old, new, rubbish = (tuple(part) for part in np.split(slots, [read, end - first], axis=1))
+            for layer, memory in enumerate(layers):
+                columns = np.arange(memory.shape[2], dtype=np.int32) * 7919 + (
+                    ((self._shard * 4 + number) * 128 + layer) << 20
+                )
+                expected = work.states[first:end, None] ^ columns
+                if not np.array_equal(found := memory[old], expected[:read]):
+                    position = first + int((found != expected[:read]).any(axis=1).argmax())
+                    raise WrongBytesError(f"wrong bytes at token {position} of group {number}, layer {layer}")
+                memory[new] = expected[read:]
+                memory[rubbish] = -1
