@@ -97,7 +97,7 @@ class Session:
             case p.Locate():
                 return p.Located(common.storage.locate(request.keys, self._capped(request.wait_s)))
             case p.Flush():
-                return p.Done(common.storage.flush(common.settings.timeout))
+                return p.Done(int(common.storage.flush(common.settings.timeout)))
             case p.Begin() if len(request.spaces) * len(request.hashes) <= p.MOST_RECORDS:
                 self._spaces = [Space(*msgspec.structs.astuple(fields)) for fields in request.spaces]
                 self._visit = LocalVisit(common.storage, self._spaces, request.hashes, request.stamp_ns)
@@ -113,7 +113,7 @@ class Session:
                     *visit.reserve(request.places, request.most_bytes, self._capped(request.wait_s))
                 )
             case p.Fetch():
-                return p.Done(visit.fetch(request.place, self._capped(request.wait_s)))
+                return p.Done(int(visit.fetch(request.place, self._capped(request.wait_s))))
             case p.AwaitFetch():
                 return p.Arrived(*visit.await_fetch(request.place, self._capped(request.wait_s)))
             case p.Publish():
