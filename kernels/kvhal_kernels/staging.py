@@ -34,7 +34,7 @@ class StagedKernel(Kernel):
         super().__init__(device)
         self._engine = engine
         self._uploads = Uploads(device)
-        self._seconds: weakref.WeakKeyDictionary[Stream, Stream] = weakref.WeakKeyDictionary()
+        self._second_streams: weakref.WeakKeyDictionary[Stream, Stream] = weakref.WeakKeyDictionary()
         simulated = device.evidence is Evidence.SIMULATED
         self.least_batch_bytes = _LEAST_SIMULATED_BATCH_BYTES if simulated else _LEAST_BATCH_BYTES
 
@@ -46,8 +46,8 @@ class StagedKernel(Kernel):
             for batch in leading:
                 self._queue(batch, cuts, stream)
             return
-        if (second := self._seconds.get(stream)) is None:
-            second = self._seconds[stream] = self.device.create_stream(high_priority=True)
+        if (second := self._second_streams.get(stream)) is None:
+            second = self._second_streams[stream] = self.device.create_stream(high_priority=True)
         second.wait(stream.record())
         try:
             for batch, turn in zip(chain(leading, batches), cycle((stream, second))):

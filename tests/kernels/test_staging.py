@@ -54,7 +54,7 @@ def test_each_of_the_two_waits_is_needed(monkeypatch, missing, to_host):
 
 def test_the_engines_round_trip_needs_the_second_stream(monkeypatch, tmp_path):
     def forget_the_second_stream(stream, event):
-        if event.mark is None or event.mark.stream not in kernel._seconds.values():
+        if event.mark is None or event.mark.stream not in kernel._second_streams.values():
             real(stream, event)
 
     device, real = SimDevice(), SimStream._wait
@@ -75,7 +75,7 @@ def test_a_failure_on_either_stream_is_reported_once_both_are_idle(monkeypatch, 
     )
     with pytest.raises(DeviceError, match="division by zero"):
         copier.copy(plan, stream).wait(60)
-    assert (len(stream.steps), len(kernel._seconds[stream].steps)) == (0, 0)
+    assert (len(stream.steps), len(kernel._second_streams[stream].steps)) == (0, 0)
     copier.copy(plan, stream).wait(60)
 
 
