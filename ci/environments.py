@@ -50,7 +50,8 @@ def prepare(name: str) -> None:
     """Bring the environment up to date with its recipe and this checkout."""
     home, recipe = HOME / name, RECIPES / f"{name}.sh"
     with locked(name):
-        built, wanted = home / "recipe.stamp", digest([recipe, RECIPES / "common.sh"])
+        sourced = [file for file in sorted(RECIPES.glob("*common.sh")) if file.name in recipe.read_text()]
+        built, wanted = home / "recipe.stamp", digest([recipe, RECIPES / "common.sh", *sourced])
         if read(built) != wanted or not (home / "bin" / "python").exists():
             shell(variables(name), 'make_venv "$1"', sys.executable)
             shell(variables(name), 'source "$1"', recipe)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvhal.config import peers, values
+from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.yaml_file import read_mapping
 from kvhal.errors import SetupError
 from kvhal.logs import LEVEL_VARIABLE
 
 PREFIX = "KVHAL_"
 FILE_VARIABLE = "KVHAL_CONFIG_FILE"
+_HIDDEN = "(not shown: it may hold a password)"
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Settings:
     """Sizes are bytes and times seconds. None means off, or chosen to fit the machine."""
 
     memory_size: int | None = None
-    disk_path: Path | None = None
+    disk_path: tuple[Path, ...] = ()
     disk_size: int | None = None
-    remote_url: str | None = field(default=None, repr=False)
+    disk_direct: bool = False
+    remote_url: RemoteUrl | None = None
     server: Path | None = None
     transfer_mode: str = "auto"
     transfer: str = "auto"
@@ -56,9 +59,10 @@ def _plain(reader: Callable[[object], object]) -> Callable[[object, Path], objec
 
 READERS: Mapping[str, Callable[[object, Path], object]] = {
     "memory_size": _plain(values.size),
-    "disk_path": values.path,
+    "disk_path": values.folders,
     "disk_size": _plain(values.size),
-    "remote_url": _plain(values.text),
+    "disk_direct": _plain(values.switch),
+    "remote_url": _plain(RemoteUrl),
     "server": values.socket_path,
     "transfer_mode": _plain(values.one_of("auto", "worker", "server")),
     "transfer": _plain(values.word),
@@ -79,7 +83,7 @@ def load_settings(arguments: Mapping[str, object] | None = None, source: str = "
     own = {setting.key for setting in ours}
     for key, value, origin, folder in (*_from_peers(), *ours):
         if key not in READERS:
-            raise SetupError(f"{reprlib.repr(key)} in {origin} is not a setting; {_suggestion(key)}")
+            raise SetupError(f"{_shown(key)} in {origin} is not a setting; {_suggestion(key)}")
         if value is None or (isinstance(value, str) and not value.strip()):
             chosen.pop(key, None)
             sources.pop(key, None)
@@ -87,7 +91,8 @@ def load_settings(arguments: Mapping[str, object] | None = None, source: str = "
         try:
             chosen[key], sources[key] = READERS[key](value, folder), origin
         except ValueError as error:
-            raise SetupError(f"{key} in {origin} is {reprlib.repr(value)}: {error}") from None
+            shown = _HIDDEN if key == "remote_url" else _shown(value)
+            raise SetupError(f"{key} in {origin} is {shown}: {error}") from None
     if "disk_size" in chosen and "disk_path" not in chosen:
         raise SetupError(
             f"disk_size is set in {sources['disk_size']} but disk_path is not; set both, or neither"
@@ -125,6 +130,11 @@ def _from_environment() -> Iterator[Given]:
         if key not in READERS and {"port", "service"} & set(key.split("_")):
             continue
         yield Given(key, value, f"the variable {variable}", Path())
+
+
+def _shown(value: object) -> str:
+    """A URL may be given for the wrong key, or as part of a mistyped one."""
+    return _HIDDEN if any(sign in repr(value) for sign in ("://", "@")) else reprlib.repr(value)
 
 
 def _suggestion(key: object) -> str:

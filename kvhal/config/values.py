@@ -1,5 +1,6 @@
 """Reads values as people type them. Each reader raises `ValueError` with the cause and the fix."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -90,6 +91,22 @@ def path(value: object, base: Path) -> Path:
     except UnicodeEncodeError:
         raise ValueError("this locale cannot spell it as a file name; set LC_ALL=C.UTF-8") from None
     return Path(os.path.abspath(base / expanded))
+
+
+def folders(value: object, base: Path) -> tuple[Path, ...]:
+    """One path or a list. Text is a list only if it is written as one, so a path may hold any character."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(text(value))
+        except (ValueError, RecursionError):
+            raise ValueError('write a list as JSON, such as ["/disk1/kv", "/disk2/kv"]') from None
+    given = value if isinstance(value, list | tuple) else [value]
+    if not given or any(isinstance(one, str) and not one.strip() for one in given):
+        raise ValueError("it must be a path, or a list of paths")
+    paths = tuple(path(one, base) for one in given)
+    if len(set(paths)) < len(paths):
+        raise ValueError("it names a folder twice; list each once")
+    return paths
 
 
 def socket_path(value: object, base: Path) -> Path:

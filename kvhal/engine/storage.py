@@ -49,6 +49,7 @@ class Storage:
             for tier in tiers:
                 undo.callback(tier.close)
             for tier in tiers:
+                tier.tier.use_pool(memory)
                 tier.prepare()
             undo.pop_all()
         return cls(memory, tiers, stats)
@@ -148,11 +149,23 @@ class Storage:
             failure = entry.failure or self._read(tier, item, entry)
             self._being_read.pop(item.key, None)
             if failure is None:
+                self._keep_nearer(item, entry, self.tiers[:index])
                 self.pool.settle(entry, source=tier.name)
             else:
                 self._try_tier(item, entry, index + 1, earlier_failure if failure == "missing" else failure)
         finally:
             self.pool.release(entry)
+
+    def _keep_nearer(self, item: Item, entry: Entry, tiers: Sequence[GuardedTier]) -> None:
+        """Only while such writes hold a quarter of the pool at most, so no restore waits for them."""
+        for tier in tiers:
+            with self._changed:
+                cheap = self._unwritten_bytes[tier] + entry.size_bytes <= self.pool.size_bytes // 4
+                claimed = cheap and tier.writable and self._claim_room(tier, entry)
+            if claimed:
+                self.pool.share(entry)
+                with contextlib.suppress(RuntimeError):  # The read has outlived the cache.
+                    tier.writer.submit(partial(self._write_queued, tier, item, entry))
 
     def _read(self, tier: GuardedTier, item: Item, entry: Entry) -> str | None:
         """Returns why not, if the entry does not now hold the verified record."""
@@ -170,8 +183,9 @@ class Storage:
             return "corrupt"
         except TierDownError:
             return "tier_error"
-        except Exception:  # noqa: BLE001 - the guard has logged and counted it
-            self._drop(tier, item.key)  # Left on a bad sector, it would be listed and fail for ever.
+        except Exception as error:  # noqa: BLE001 - the guard has logged and counted it
+            if tier.tier.blames_record(error):
+                self._drop(tier, item.key)
             return "tier_error"
         self.stats.add(f"read_bytes.{tier.name}", len(slot))
         self._on_change(tier.name, item.key, True)

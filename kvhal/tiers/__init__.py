@@ -1,1 +1,6 @@
-"""The tiers below host memory, and the record format that they hold."""
+"""The tiers below host memory. The names here are what another package's tier needs: see docs/tiers.md."""
+
+from kvhal.config.remote_url import RemoteUrl
+from kvhal.tiers.tier import Recency, Tier
+
+__all__ = ["Recency", "RemoteUrl", "Tier"]

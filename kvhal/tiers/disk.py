@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kvhal.config.values import format_size
@@ -37,19 +37,22 @@ _VICTIM_SHARE = 8
 _FEWEST_VICTIMS = 64
 _CLOSE_WAIT_S = 1.0
 _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+_DAMAGE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)
 
 
 class DiskTier(Tier):
     name = "disk"
     host_local = True
 
-    def __init__(self, folder: Path, size_bytes: int | None) -> None:
+    def __init__(self, folder: Path, size_bytes: int | None, direct: bool = False) -> None:
         if size_bytes is not None and size_bytes < SMALLEST_SIZE_BYTES:
             raise SetupError(
-                f"disk_size is {format_size(size_bytes)}, too small for a record; give 2 MiB or more"
+                f"disk_size leaves {folder} {format_size(size_bytes)}, too little for a record; give 2 MiB "
+                "or more for each folder"
             )
         self._root = folder / f"kvhal-v{VERSION}"
         self._size_bytes = size_bytes
+        self._direct = direct
         self._victims: list[tuple[int, int, str]] = []
         """(negated rank, bucket, file name), the next to go last. Changed only under the ledger's lock."""
         self._settler = threading.Thread(target=self._settle, name="kvhal-disk-scan", daemon=True)
@@ -79,10 +82,9 @@ class DiskTier(Tier):
     def read(self, key: bytes, into: memoryview) -> int | None:
         try:
             with open(self._path(key), "rb", buffering=0) as file:
-                filled = 0
-                while filled < len(into) and (count := file.readinto(into[filled:])):
-                    filled += count
-                return filled if filled < len(into) else os.fstat(file.fileno()).st_size
+                if (size_bytes := os.fstat(file.fileno()).st_size) != len(into):
+                    return size_bytes
+                return self._move(file.fileno(), into, os.preadv)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):  # On NFS, evicted by another host while open.
                 return None
@@ -107,7 +109,7 @@ class DiskTier(Tier):
         else:
             return False
         try:
-            _fill(descriptor, record, recency.rank)
+            self._fill(descriptor, record, recency.rank)
             with self._locked():
                 os.rename(draft, path)
                 if self._victims and -recency.rank >= self._victims[0][0]:
@@ -134,10 +136,46 @@ class DiskTier(Tier):
         with self._locked() as usage:
             self._remove_record(usage, key[-1], self._path(key))
 
+    def blames_record(self, error: Exception) -> bool:
+        """Left on a bad sector, a record would be listed and fail for ever."""
+        return isinstance(error, OSError) and error.errno in _DAMAGE
+
     def close(self) -> None:
         self._closed = True
         if self._settler.is_alive():  # Or it might make the folder again after its owner has removed it.
             self._settler.join(_CLOSE_WAIT_S)
+
+    def _move(
+        self, descriptor: int, buffer: memoryview, call: Callable[[int, list[memoryview], int], int]
+    ) -> int:
+        """Read or write the whole buffer, or up to the file's end. Returns the bytes moved."""
+
+        def move() -> int:
+            done = 0
+            while done < len(buffer) and (count := call(descriptor, [buffer[done:]], done)):
+                done += count
+            return done
+
+        if self._direct:
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+                return move()
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EFAULT):
+                    raise
+                if self._direct:
+                    self._direct = False
+                    log.warning(
+                        "%s refuses direct I/O (%s); using the page cache", self._root, error.strerror
+                    )
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        return move()
+
+    def _fill(self, descriptor: int, record: memoryview, rank: int) -> None:
+        """There is no fsync: what a power cut tears fails its checksum."""
+        self._move(descriptor, record, os.pwritev)
+        os.close(os.dup(descriptor))  # On NFS a close is what sends the bytes and reports a full disk.
+        os.utime(descriptor, ns=(rank, rank))
 
     def _folder(self, bucket: int) -> str:
         return f"{self._root}/{bucket:02x}"
@@ -265,11 +303,3 @@ def _remove(usage: ledger.Usage, bucket: int, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         usage.add(bucket, -_cost([(path, status)]))
-
-
-def _fill(descriptor: int, record: memoryview, rank: int) -> None:
-    """There is no fsync: what a power cut tears fails its checksum."""
-    while record:
-        record = record[os.write(descriptor, record) :]
-    os.close(os.dup(descriptor))  # On NFS a close is what sends the bytes and reports a full disk.
-    os.utime(descriptor, ns=(rank, rank))

@@ -14,6 +14,8 @@ from kvhal.errors import SetupError
 from kvhal.stats import Stats
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.record import KEY_BYTES
+from kvhal.tiers.registry import open_remote
+from kvhal.tiers.striped import StripedTier
 from kvhal.tiers.tier import Recency, Tier
 from kvhal.workers import Workers
 
@@ -201,5 +203,11 @@ class GuardedTier:
 
 def open_tiers(settings: Settings, stats: Stats) -> list[GuardedTier]:
     """The configured tiers, the nearest first. Look-ups need nothing more; writers call `prepare`."""
-    tiers = [DiskTier(settings.disk_path, settings.disk_size)] if settings.disk_path else []
+    tiers: list[Tier] = []
+    if folders := sorted(settings.disk_path):
+        share = settings.disk_size and max(1, settings.disk_size // len(folders))
+        disks = [DiskTier(folder, share, settings.disk_direct) for folder in folders]
+        tiers.append(StripedTier(disks) if len(disks) > 1 else disks[0])
+    if settings.remote_url:
+        tiers.append(open_remote(settings.remote_url, settings.timeout))
     return [GuardedTier(tier, settings.timeout, stats) for tier in tiers]

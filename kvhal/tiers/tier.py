@@ -26,7 +26,7 @@ class Recency(NamedTuple):
 class Tier(ABC):
     """Records are opaque here; the engine seals and verifies them.
 
-    The constructor does no I/O. Any method may block or raise: `GuardedTier` adds the deadlines. Reads and
+    The constructor does not touch the store. Any method may block or raise: `GuardedTier` adds the deadlines. Reads and
     look-ups come from several threads; `prepare`, `write`, `touch` and `delete` from one.
     """
 
@@ -36,23 +36,32 @@ class Tier(ABC):
     on_removed: Callable[[bytes], None] | None = None
     """Set by the engine. A tier calls it, if it can, with each key that it evicts or deletes."""
 
+    def use_pool(self, memory: memoryview) -> None:  # noqa: B027
+        """Told before `prepare` of the memory that records will be in, for a tier that must register it."""
+
     @abstractmethod
     def prepare(self) -> None:
-        """Get ready to be written. A `SetupError` refuses the start; after any other, serving goes on."""
+        """Get ready to be written. A `SetupError` refuses the start; after any other, serving goes on.
+
+        It is called once at most: a process that only looks keys up never calls it.
+        """
 
     @abstractmethod
     def contains(self, keys: Sequence[bytes]) -> list[bool]: ...
 
     @abstractmethod
     def read(self, key: bytes, into: memoryview) -> int | None:
-        """Fill `into` and return the stored record's size, or None if there is none.
+        """Return the stored record's size, or None if there is none. If `into` has that size, fill it.
 
         Nothing may write to `into` once this has returned or raised.
         """
 
     @abstractmethod
     def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
-        """Publish the record whole or not at all. False if the tier declines it for lack of room."""
+        """Publish the record whole or not at all. False if the tier declines it for lack of room.
+
+        If the key has a record already, either may stay.
+        """
 
     @abstractmethod
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
@@ -60,6 +69,10 @@ class Tier(ABC):
 
     @abstractmethod
     def delete(self, key: bytes) -> None: ...
+
+    def blames_record(self, error: Exception) -> bool:
+        """Whether an error from `read` shows that record to be damaged, so that it should be deleted."""
+        return False
 
     def close(self) -> None:  # noqa: B027
         """Let go of what it holds. The records stay."""

@@ -50,7 +50,9 @@ def test_arguments_win_over_variables_and_those_over_the_file(use_file, monkeypa
         *(("save_decode", text, False) for text in (False, "No", "0")),
         ("transfer", " Native", "native"),
         ("namespace", "A b", "A b"),
-        ("disk_path", "~/kv", Path.home() / "kv"),
+        ("disk_path", "~/kv", (Path.home() / "kv",)),
+        ("disk_path", "/a,b:c", (Path("/a,b:c"),)),
+        *(("disk_path", both, (Path("/a"), Path("/b"))) for both in (["/a", Path("/b")], ' ["/a", "/b"]')),
     ],
 )
 def test_values_are_read_as_people_type_them(key, value, expected):
@@ -74,7 +76,9 @@ def test_values_are_read_as_people_type_them(key, value, expected):
         ("disk_path", "file:///kv", "a URL"),
         ("disk_path", "~no-such-user/kv", "home folder"),
         ("disk_path", "/kv\ud800", "cannot spell it"),
-        ("disk_path", 5, "a path"),
+        *(("disk_path", value, "a path") for value in (5, [], ["/a", ""], [["/a"]])),
+        ("disk_path", "[/a, /b]", "as JSON"),
+        ("disk_path", ["/a", "/a/"], "twice"),
     ],
 )
 def test_a_bad_value_is_named_with_its_source_and_fix(key, value, message):
@@ -108,10 +112,10 @@ def test_a_relative_path_starts_where_it_was_written(use_file, monkeypatch, tmp_
     use_file("disk_path: kv\n")
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    assert load_settings().disk_path == tmp_path / "kv"
-    assert load_settings({"disk_path": "kv"}).disk_path == tmp_path / "work/kv"
+    assert load_settings().disk_path == (tmp_path / "kv",)
+    assert load_settings({"disk_path": "kv"}).disk_path == (tmp_path / "work/kv",)
     os.rmdir(tmp_path / "work")
-    assert load_settings({"disk_path": "/kv"}).disk_path == Path("/kv")
+    assert load_settings({"disk_path": "/kv"}).disk_path == (Path("/kv"),)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +133,7 @@ def test_a_relative_path_starts_where_it_was_written(use_file, monkeypatch, tmp_
 )
 def test_a_file_is_read_however_it_was_saved(use_file, content):
     use_file(content)
-    assert load_settings() == Settings(memory_size=8 << 30, disk_path=Path("/var/caché"), namespace="010")
+    assert load_settings() == Settings(memory_size=8 << 30, disk_path=(Path("/var/caché"),), namespace="010")
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", "# nothing\n", "---\n", "\ufeff"])
@@ -186,4 +190,4 @@ def test_the_page_lists_every_setting_with_its_default():
 def test_the_pages_example_loads(use_file):
     (example,) = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
     use_file(example)
-    assert load_settings() == Settings(8 << 30, Path("/var/cache/kvhal"), 200 * 10**9, namespace="prod-a")
+    assert load_settings() == Settings(8 << 30, (Path("/var/cache/kvhal"),), 200 * 10**9, namespace="prod-a")

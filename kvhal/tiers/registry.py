@@ -1,0 +1,30 @@
+"""Finds a remote tier by its URL's scheme."""
+
+import importlib
+from importlib.metadata import entry_points
+from typing import Any
+
+from kvhal.config.remote_url import RemoteUrl
+from kvhal.tiers.tier import Tier
+
+
+def open_remote(url: RemoteUrl, timeout_s: float) -> Tier:
+    """An entry point is named for the scheme up to any `+`. Only the one that is asked for is loaded."""
+    points = {point.name: point for point in entry_points(group="kvhal.tiers")}
+    if (point := points.get(url.scheme.partition("+")[0])) is None:
+        raise url.refusal(f"no installed tier has that scheme; use one of {', '.join(sorted(points))}")
+    try:
+        kind = point.load()
+    except Exception as error:  # noqa: BLE001 - another package's code
+        raise url.refusal(f"{point.value} did not load ({error}); install its package again") from None
+    tier: Tier = kind(url, timeout_s)
+    return tier
+
+
+def import_client(module: str, url: RemoteUrl, extra: str, hint: str = "") -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise url.refusal(
+            f"its client did not load ({error}); run pip install 'kvhal[{extra}]'{hint}"
+        ) from None

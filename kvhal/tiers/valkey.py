@@ -1,0 +1,225 @@
+"""The Valkey and Redis tier, for one server or a Cluster.
+
+A record is a head, which holds its size, and parts. They share a hash tag, so that one command writes or
+reads them all. The server may evict any of them, so a record exists only while all of them do.
+"""
+
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvhal.config.remote_url import RemoteUrl
+from kvhal.tiers.record import KEY_BYTES, VERSION
+from kvhal.tiers.registry import import_client
+from kvhal.tiers.tier import Recency, Tier
+
+log = logging.getLogger(__name__)
+
+PART_BYTES = (1 << 20) - 4096
+"""With the server's own header, a whole MiB would take the next size of allocation, a quarter larger."""
+LARGEST_RECORD_BYTES = 1000 << 20
+"""By default a server drops a client whose command passes 1 GiB."""
+_DEFAULT_PORT = 6379
+_SCHEME = re.compile(r"(valkey|redis)(s?)(\+cluster)?")
+_KEYS_PER_BATCH = 256
+# Short, so that an attempt made while the server was away does not delay the next.
+_CONNECT_MS = 2000
+_REFUSALS = {
+    "WRONGPASS|NOAUTH|Authentication": "the server refused the login; check the user and the password",
+    "NOPERM|no permissions": "the user lacks a permission; docs/tiers.md has the access rule",
+    "certificate": "the server's certificate is not trusted; name its authority with ?ca_file=PATH",
+    "cluster support disabled": "the server is not a Cluster; leave +cluster out",
+    "(?i)moved": "the server is part of a Cluster; add +cluster to the scheme",
+    "out of range": "the server has no such database; give a lower number",
+}
+
+
+class ValkeyTier(Tier):
+    name = "valkey"
+
+    def __init__(self, url: RemoteUrl, timeout_s: float) -> None:
+        if not (scheme := _SCHEME.fullmatch(url.scheme)):
+            raise url.refusal("the only form after the scheme is +cluster; for TLS write valkeys://")
+        self._url, self._timeout_ms = url, max(1, round(timeout_s * 1000))
+        self._tls, self._cluster = bool(scheme[2]), bool(scheme[3])
+        url.allow_options(["ca_file"] if self._tls else [])
+        if not url.addresses or (len(url.addresses) > 1 and not self._cluster):
+            raise url.refusal("give one host, or several with +cluster after the scheme")
+        if not re.fullmatch("0?" if self._cluster else "[0-9]{0,5}", url.path):
+            raise url.refusal("only a database's number may follow the host, and none for a Cluster")
+        if url.user and not url.password:
+            raise url.refusal("it has a user and no password; write user:password@ or :password@")
+        self._glide = import_client("glide_sync", url, "valkey")
+        self._configuration = self._configure()
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self._calls = 0
+        self._closed = False
+        self._full = False
+
+    def prepare(self) -> None:
+        try:
+            with self._connection() as client:
+                client.touch(_names(bytes(KEY_BYTES), 0))
+        except ConnectionError as error:
+            for pattern, cause in _REFUSALS.items():
+                if re.search(pattern, str(error)):
+                    raise self._url.refusal(cause) from None
+            raise
+        with contextlib.suppress(ConnectionError), self._connection() as client:  # The user may lack INFO.
+            info = str(client.custom_command(["INFO"]))
+            if "cluster_enabled:1" in info and not self._cluster:
+                raise self._url.refusal(_REFUSALS["(?i)moved"])
+            if "maxmemory_policy:allkeys" not in info or "\\nmaxmemory:0" in info:
+                log.warning(
+                    "%s will never evict kvhal's records; set its maxmemory, and maxmemory-policy "
+                    "allkeys-lru",
+                    self._url,
+                )
+        log.info("Valkey tier: %s", self._url)
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return self._whole(keys, "EXISTS")
+
+    def read(self, key: bytes, into: memoryview) -> int | None:
+        with self._connection() as client:
+            (size_bytes,) = _sizes(client, [key])
+            if size_bytes != len(into):
+                return size_bytes
+            parts = _split(into)
+            try:
+                lengths = client.mget(_names(key, size_bytes)[1:], buffers=parts)
+            except self._glide.RequestError as error:
+                if "buffer" not in str(error).lower():
+                    raise
+                return size_bytes + 1  # A part is too long, so the record is damaged.
+        return None if None in lengths else sum(map(int, lengths))
+
+    def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
+        if len(record) > LARGEST_RECORD_BYTES:
+            return False
+        if self.contains([key])[0]:
+            return True
+        contents = [b"%d" % len(record), *_split(record)]
+        with self._connection() as client:
+            try:
+                client.mset(dict(zip(_names(key, len(record)), contents, strict=True)))
+            except self._glide.RequestError as error:
+                if "maxmemory" not in str(error):
+                    raise
+                if not self._full:
+                    log.warning("%s is full, so saves to it are dropped until it has room", self._url)
+                self._full = True
+                return False
+        self._full = False
+        return True
+
+    def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
+        # Backwards, so that a prompt's start is the last of it to be used.
+        return self._whole([key for key, _ in reversed(uses)], "TOUCH")[::-1]
+
+    def delete(self, key: bytes) -> None:
+        with self._connection() as client:
+            client.unlink(_names(key, _sizes(client, [key])[0] or 0))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._close_if_idle()
+
+    def _whole(self, keys: Sequence[bytes], counting_command: str) -> list[bool]:
+        whole: set[bytes] = set()
+        with self._connection() as client:
+            for start in range(0, len(keys), _KEYS_PER_BATCH):
+                some = keys[start : start + _KEYS_PER_BATCH]
+                sizes = zip(some, _sizes(client, some), strict=True)
+                if not (listed := {key: _names(key, size_bytes) for key, size_bytes in sizes if size_bytes}):
+                    continue
+                batch = (self._glide.ClusterBatch if self._cluster else self._glide.Batch)(is_atomic=False)
+                for names in listed.values():
+                    batch.custom_command([counting_command, *names])
+                counts = zip(listed, client.exec(batch, raise_on_error=True), strict=True)
+                whole.update(key for key, count in counts if count == len(listed[key]))
+        return [key in whole for key in keys]
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[Any]:
+        """One client for good: it reconnects by itself, and the library never frees one."""
+        with self._lock:
+            if self._closed:
+                raise ConnectionError(f"{self._url} is closed")
+            if self._client is None:
+                # Unless the program has set it up, the library would log every retry to standard output.
+                self._glide.Logger.init(self._glide.LogLevel.OFF)
+                kind = self._glide.GlideClusterClient if self._cluster else self._glide.GlideClient
+                self._client = kind.create(self._configuration)
+            self._calls += 1
+        try:
+            yield self._client
+        except self._glide.GlideError as error:
+            cause = " ".join(str(error).split())
+            if self._url.password:  # A server's error may quote the command that logs in.
+                cause = cause.replace(" ".join(self._url.password.split()), "***")
+            raise ConnectionError(f"{self._url}: {cause}") from None
+        finally:
+            with self._lock:
+                self._calls -= 1
+                self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        """Closing frees native memory that a call under way still uses."""
+        if self._closed and not self._calls and self._client is not None:
+            self._client.close()
+
+    def _configure(self) -> Any:
+        glide, url = self._glide, self._url
+        advanced = {"connection_timeout": min(self._timeout_ms, _CONNECT_MS), "tls_config": self._trust()}
+        common = {
+            "addresses": [glide.NodeAddress(host, port or _DEFAULT_PORT) for host, port in url.addresses],
+            "use_tls": self._tls,
+            "credentials": glide.ServerCredentials(url.password, url.user or None) if url.password else None,
+            "request_timeout": self._timeout_ms,
+            "reconnect_strategy": glide.BackoffStrategy(num_of_retries=2, factor=100, exponent_base=2),
+            "lazy_connect": True,
+        }
+        if self._cluster:
+            return glide.GlideClusterClientConfiguration(
+                advanced_config=glide.AdvancedGlideClusterClientConfiguration(**advanced), **common
+            )
+        return glide.GlideClientConfiguration(
+            advanced_config=glide.AdvancedGlideClientConfiguration(**advanced),
+            database_id=int(url.path or 0),
+            **common,
+        )
+
+    def _trust(self) -> Any:
+        if (file := self._url.options.get("ca_file")) is None:
+            return None
+        try:
+            authorities = Path(file).read_bytes()
+        except (OSError, ValueError):
+            authorities = b""
+        if b"BEGIN CERTIFICATE" not in authorities:
+            raise self._url.refusal("ca_file must name a readable file of PEM certificates")
+        return self._glide.TlsAdvancedConfiguration(root_pem_cacerts=authorities)
+
+
+def _names(key: bytes, size_bytes: int) -> list[bytes]:
+    """The head, then the parts."""
+    head = f"kvhal-v{VERSION}:{{{key.hex()}}}".encode()
+    return [head, *(b"%b:%d" % (head, part) for part in range(-(-size_bytes // PART_BYTES)))]
+
+
+def _split(record: memoryview) -> list[memoryview]:
+    return [record[start : start + PART_BYTES] for start in range(0, len(record), PART_BYTES)]
+
+
+def _sizes(client: Any, keys: Sequence[bytes]) -> list[int | None]:
+    """A head that makes no sense counts as none, so the next save replaces it."""
+    heads = client.mget([_names(key, 0)[0] for key in keys])
+    sizes = (int(head) if head and len(head) <= 10 and head.isdigit() else 0 for head in heads)
+    return [size_bytes if 0 < size_bytes <= LARGEST_RECORD_BYTES else None for size_bytes in sizes]
