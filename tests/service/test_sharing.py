@@ -1,0 +1,125 @@
+"""Engines that share a sidecar, in both transfer modes."""
+
+import threading
+
+import pytest
+
+from kvhal import Cache, SetupError
+from kvhal.config import load_settings
+from kvhal.tiers.disk import DiskTier
+from kvhal_backends.sim import SimDevice
+from tests.engine.rig import CHUNK, RECORD_BYTES, Layers, eventually, records_in, tokens_of
+
+PROMPT = tokens_of(1, 4)
+GROUPS = (Layers(), Layers(count=3, block_tokens=8, token_bytes=80, window_tokens=20))
+
+
+@pytest.fixture(params=["cpu-worker", "cpu-server", "sim-worker"])
+def join(request, open_rig, folder, cpu):
+    platform, mode = request.param.split("-")
+
+    def connect(*groups, **options):
+        device = cpu if platform == "cpu" else SimDevice(seed=1)
+        return open_rig(device, *groups, server=folder / "socket", transfer_mode=mode, **options)
+
+    return connect
+
+
+def idle(sidecar):
+    eventually(lambda: sidecar.common.storage.pool.leased_bytes == 0)
+
+
+def test_one_engine_hits_what_another_stored_and_outlives_it(open_sidecar, join):
+    sidecar = open_sidecar()
+    with join(*GROUPS) as first:
+        assert first.store(PROMPT).tokens == len(PROMPT)
+    second = join(*GROUPS)
+    assert second.shard.lookup(PROMPT) == len(PROMPT)
+    assert second.restore(PROMPT).tokens_by_tier == {"memory": len(PROMPT)}
+    assert second.store(PROMPT).tokens == 0
+    assert join(*GROUPS, model="another").shard.lookup(PROMPT) == 0
+    idle(sidecar)
+
+
+def test_replicated_ranks_keep_one_copy(open_sidecar, join):
+    sidecar, ranks = open_sidecar(), [join(shard="all") for _ in range(4)]
+    futures = [rank.shard.store(PROMPT, rank.compute(PROMPT)) for rank in ranks]
+    assert [future.result().failure for future in futures] == [None] * 4
+    assert sidecar.common.storage.pool.used_bytes == 4 * RECORD_BYTES
+    assert [rank.restore(PROMPT).tokens for rank in ranks] == [len(PROMPT)] * 4
+
+
+def test_a_prompt_ten_times_the_pool_streams_through_it(open_sidecar, join, folder):
+    sidecar, prompt = open_sidecar(memory_size=f"{3 * RECORD_BYTES}B", disk_path=folder), tokens_of(2, 30)
+    rig = join()
+    assert rig.store(prompt).tokens == len(prompt)
+    rig.store(PROMPT)
+    assert rig.cache.flush()
+    assert len(records_in(folder)) == 34
+    assert rig.restore(prompt).tokens_by_tier == {"disk": len(prompt)}
+    idle(sidecar)
+
+
+def test_a_corrupt_record_ends_the_restore_there(open_sidecar, join, folder):
+    open_sidecar(memory_size=f"{RECORD_BYTES}B", disk_path=folder)
+    rig = join()
+    rig.store(PROMPT)
+    assert rig.cache.flush()
+    record = rig.record_of(folder, PROMPT, 2)
+    record.write_bytes(record.read_bytes()[::-1])
+    result = rig.restore(PROMPT)
+    assert (result.tokens, result.failure) == (2 * CHUNK, "corrupt")
+
+
+def test_memory_still_hits_while_the_sidecars_disk_hangs(open_sidecar, join, folder, monkeypatch):
+    open_sidecar(disk_path=folder)
+    rig, answer = join(timeout="2s"), threading.Event()
+    rig.store(PROMPT)
+    monkeypatch.setattr(DiskTier, "contains", lambda tier, keys: answer.wait() and [False] * len(keys))
+    try:
+        assert rig.shard.lookup(tokens_of(1, 6)) == len(PROMPT)
+        assert rig.restore(PROMPT).tokens == len(PROMPT)
+    finally:
+        answer.set()
+
+
+def test_the_sidecar_may_start_after_the_engine(open_sidecar, join):
+    rig = join()
+    assert (rig.store(PROMPT).failure, rig.shard.lookup(PROMPT)) == ("tier_error", 0)
+    assert rig.restore(PROMPT).tokens == rig.count("tier_healthy.sidecar") == 0
+    open_sidecar()
+    eventually(lambda: rig.store(PROMPT).failure is None)
+    assert rig.restore(PROMPT).tokens == len(PROMPT)
+
+
+def test_a_pool_too_small_for_one_record_is_refused(open_sidecar, join):
+    open_sidecar(memory_size="4KiB")
+    with pytest.raises(SetupError, match=r"the sidecar's pool has 4 KiB; raise memory_size"):
+        join()
+
+
+def test_server_mode_on_a_device_without_ipc_is_refused_with_the_remedy(folder):
+    with pytest.raises(SetupError, match=r"no memory_ipc.*set transfer_mode to worker"):
+        Cache(SimDevice(), server=folder / "socket", transfer_mode="server")
+
+
+def test_server_mode_without_a_sidecar_is_refused():
+    with pytest.raises(SetupError, match="set server to its socket"):
+        load_settings({"transfer_mode": "server"})
+
+
+@pytest.mark.parametrize(
+    ("variables", "mode"),
+    [
+        ({"LMCACHE_MP_TRANSFER_MODE": "lmcache_driven"}, "server"),
+        ({"LMCACHE_MP_TRANSFER_MODE": "ENGINE_DRIVEN"}, "worker"),
+        ({"LMCACHE_MP_TRANSFER_MODE": "auto"}, "auto"),
+        ({"LMCACHE_MUSA_HANDLE_TRANSFER": "1"}, "server"),
+        ({"LMCACHE_MUSA_HANDLE_TRANSFER": "1", "LMCACHE_MP_TRANSFER_MODE": "engine_driven"}, "worker"),
+        ({"LMCACHE_MP_TRANSFER_MODE": "lmcache_driven", "KVHAL_TRANSFER_MODE": "worker"}, "worker"),
+    ],
+)
+def test_lmcaches_variables_choose_the_mode(monkeypatch, variables, mode):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert load_settings({"server": "/run/kvhal/socket"}).transfer_mode == mode
