@@ -1,9 +1,10 @@
 """An engine's KV tensors, reduced once to pages of opaque bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from kvhal.engine.slots import SlotMapping, Slots
 from kvhal.errors import SetupError
 from kvhal.hal import Pages, PageTable
 
@@ -14,6 +15,7 @@ class Group:
     Each tensor has its blocks along `block_axis`, with any shape and strides; a block covers
     `block_tokens` tokens. To resume at some position the engine needs every token before it or, with
     `window_tokens`, only that many: a sliding window, or 1 for a recurrent state kept in the last block.
+    `token_axis`, where the layout has one, lets single tokens be read and written.
     """
 
     def __init__(
@@ -23,6 +25,7 @@ class Group:
         *,
         block_axis: int = 0,
         window_tokens: int | None = None,
+        token_axis: int | None = None,
     ) -> None:
         for name, count in (("block_tokens", block_tokens), ("window_tokens", window_tokens)):
             if not (isinstance(count, int) and count > 0) and (name, count) != ("window_tokens", None):
@@ -44,6 +47,20 @@ class Group:
         }
         """What gives a record's bytes their meaning. Padding and the number of blocks do not."""
         self.dtypes = sorted({_dtype_name(layer) for layer in layers})
+        self._slots = None if token_axis is None else Slots(layers, block_tokens, block_axis, token_axis)
+
+    def read_slots(self, slot_mapping: SlotMapping) -> list[torch.Tensor]:
+        """A copy from each tensor, with a row for each slot and then its other axes. `SKIP` gives zeros."""
+        return self._by_token().read(slot_mapping)
+
+    def write_slots(self, slot_mapping: SlotMapping, values: Sequence[torch.Tensor]) -> None:
+        """The reverse of `read_slots`. Rows at `SKIP` are left out. If it raises, nothing was written."""
+        self._by_token().write(slot_mapping, values)
+
+    def _by_token(self) -> Slots:
+        if self._slots is None:
+            raise SetupError("this group is known only by its blocks; give token_axis when you make it")
+        return self._slots
 
 
 def _describe(tensor: torch.Tensor, block_axis: int) -> list[object]:
