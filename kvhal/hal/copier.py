@@ -76,7 +76,7 @@ class Copier:
             self._owned.add(plan.table)
         if plan.host.closed:
             raise ValueError("the plan's host memory was closed; keep it open until its copies end")
-        kernel = self.kernel_for(plan)
+        kernel, end = self.kernel_for(plan), self.device.create_event()
         try:
             kernel.launch(plan, stream)
         except Exception as error:  # noqa: BLE001 - part of the copy may be queued, so fail behind it
@@ -85,7 +85,7 @@ class Copier:
                 raise error
 
             stream.submit(fail)
-        return stream.record()
+        return stream.record(end)
 
 
 def kernel_names() -> list[str]:
