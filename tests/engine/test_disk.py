@@ -61,13 +61,13 @@ def test_a_damaged_record_is_a_counted_miss_then_dropped_and_stored_afresh(cpu, 
 
 
 def test_a_write_cut_short_is_never_visible(cpu, open_rig, tmp_path, monkeypatch, quick_retries):
-    def fill_half(descriptor, record, _rank):
+    def fill_half(_tier, descriptor, record, _rank):
         os.write(descriptor, record[: len(record) // 2])
         raise OSError("cut short")
 
     rig = open_rig(cpu, disk_path=tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "_fill", fill_half)
+        patch.setattr(disk.DiskTier, "_fill", fill_half)
         rig.store(PROMPT)
         rig.assert_idle()
     assert (list(tmp_path.glob("*/*/*")), rig.count("unwritten_records.disk")) == ([], 5)

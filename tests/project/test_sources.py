@@ -37,9 +37,10 @@ def vendors_in(text):
     return VENDOR_WORDS & {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)}
 
 
-def test_only_the_vllm_adapters_mention_a_vendor():
+def test_only_the_vllm_adapters_and_peers_settings_mention_a_vendor():
     assert vendors_in("isCudaReady(torch_npu, MUSADevice, input)") == {"cuda", "npu", "musa"}
-    files = [(name, text) for name, text in sources("kvhal").items() if "connectors/vllm/" not in name]
+    allowed = ("kvhal/connectors/vllm/", "kvhal/config/peers")
+    files = [(name, text) for name, text in sources("kvhal").items() if not name.startswith(allowed)]
     assert {name: found for name, text in files if (found := vendors_in(f"{name} {text}"))} == {}
 
 
