@@ -12,6 +12,7 @@ from kvhal.tiers.tier import Recency, Tier
 
 _SMALL_BYTES = 2 * HEADER_BYTES
 _LARGE_BYTES = (3 << 20) + HEADER_BYTES
+_SPACE_BYTES = 16
 _POOL_BYTES = 32 << 20
 
 
@@ -41,9 +42,9 @@ class _Trial:
         return slot
 
     @contextlib.contextmanager
-    def key(self) -> Iterator[bytes]:
+    def key(self, start: bytes = b"") -> Iterator[bytes]:
         """The slots taken meanwhile are given back at the end."""
-        key, used_bytes = secrets.token_bytes(KEY_BYTES), self._used_bytes
+        key, used_bytes = start + secrets.token_bytes(KEY_BYTES - len(start)), self._used_bytes
         try:
             yield key
         finally:
@@ -52,10 +53,23 @@ class _Trial:
 
 
 def check_tier(open_tier: Callable[[], Tier]) -> None:
-    """Each call of `open_tier` gives a new, unprepared tier on one store, which has room for 32 MiB."""
+    """Each call of `open_tier` gives a new, unprepared tier on one store, which has room for 32 MiB.
+
+    An optional method is checked unless it raises `NotImplementedError`.
+    """
     with contextlib.ExitStack() as stack:
         trial = _Trial(open_tier, stack)
-        for check in (_absence, _round_trip, _wrong_size, _batches, _replacing, _races):
+        for check in (
+            _absence,
+            _round_trip,
+            _wrong_size,
+            _batches,
+            _replacing,
+            _races,
+            _listing,
+            _head,
+            _clearing,
+        ):
             with trial.key() as key:
                 check(trial, key)
 
@@ -141,3 +155,34 @@ def _races(trial: _Trial, key: bytes) -> None:
             for slot in slots:
                 slot[:] = bytes(_LARGE_BYTES)
             _require(all(list(threads.map(read, slots))), "threads can read one key at once")
+
+
+def _listing(trial: _Trial, key: bytes) -> None:
+    tier = trial.open()
+    _write(trial.tier, key, trial.slot(_LARGE_BYTES))
+    with contextlib.suppress(NotImplementedError):
+        sizes = [size_bytes for one, size_bytes in tier.records() if one == key]
+        _require(sizes == [_LARGE_BYTES], "records gives each key once, with its size, with no prepare")
+        trial.tier.delete(key)
+        _require(key not in dict(tier.records()), "records leaves a deleted key out")
+
+
+def _head(trial: _Trial, key: bytes) -> None:
+    tier, record = trial.open(), trial.slot(_LARGE_BYTES)
+    with contextlib.suppress(NotImplementedError):
+        _require(tier.head(key, HEADER_BYTES) is None, "the head of an absent key is None")
+        _write(trial.tier, key, record)
+        for size_bytes in (1, HEADER_BYTES, _LARGE_BYTES // 2, _LARGE_BYTES + 1):
+            _require(tier.head(key, size_bytes) == bytes(record[:size_bytes]), "head gives the first bytes")
+
+
+def _clearing(trial: _Trial, key: bytes) -> None:
+    tier, space = trial.open(), key[:_SPACE_BYTES]
+    with trial.key(space) as sibling, trial.key(space[:-1] + bytes([space[-1] ^ 1])) as stranger:
+        keys = [key, sibling, stranger]
+        for one in keys:
+            _write(trial.tier, one, trial.slot(_LARGE_BYTES))
+        with contextlib.suppress(NotImplementedError):
+            _require(tier.clear([]) == 0, "clearing no spaces deletes nothing")
+            _require(tier.clear([bytes(_SPACE_BYTES), space]) == 2, "clear counts the records it deletes")
+            _require(trial.other.contains(keys) == [False, False, True], "clear deletes just those spaces")

@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from kvhal.config.values import format_size
@@ -37,6 +37,7 @@ _VICTIM_SHARE = 8
 _FEWEST_VICTIMS = 64
 _CLOSE_WAIT_S = 1.0
 _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+_GONE = (errno.ENOENT, errno.ESTALE)  # Stale: on NFS, evicted by another host while open.
 _DAMAGE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)
 
 
@@ -86,7 +87,7 @@ class DiskTier(Tier):
                     return size_bytes
                 return self._move(file.fileno(), into, os.preadv)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ESTALE):  # On NFS, evicted by another host while open.
+            if error.errno in _GONE:
                 return None
             raise
 
@@ -135,6 +136,35 @@ class DiskTier(Tier):
     def delete(self, key: bytes) -> None:
         with self._locked() as usage:
             self._remove_record(usage, key[-1], self._path(key))
+
+    def records(self) -> Iterator[tuple[bytes, int]]:
+        for bucket in range(ledger.BUCKETS):
+            for name, status in self._files(bucket):
+                if name.endswith(RECORD_SUFFIX):
+                    yield bytes.fromhex(name.removesuffix(RECORD_SUFFIX)), status.st_size
+
+    def head(self, key: bytes, size_bytes: int) -> bytes | None:
+        try:
+            with open(self._path(key), "rb") as file:
+                return file.read(size_bytes)
+        except OSError as error:
+            if error.errno in _GONE:
+                return None
+            raise
+
+    def clear(self, spaces: Collection[bytes] | None) -> int:
+        starts, count = ("",) if spaces is None else tuple(space.hex() for space in spaces), 0
+        for bucket in range(ledger.BUCKETS):
+            for name, _ in self._files(bucket):
+                if name.startswith(starts):
+                    path = f"{self._folder(bucket)}/{name}"
+                    with self._locked() as usage:  # For one file at a time, so that no save waits long.
+                        if name.endswith(DRAFT_SUFFIX):
+                            self._remove_if_abandoned(usage, bucket, path)
+                        elif _stat(path) is not None:
+                            self._remove_record(usage, bucket, path)
+                            count += 1
+        return count
 
     def blames_record(self, error: Exception) -> bool:
         """Left on a bad sector, a record would be listed and fail for ever."""

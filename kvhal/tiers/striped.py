@@ -1,6 +1,6 @@
 """Several disk folders as one tier. A key has one folder, so a prompt is read from all of them at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 from kvhal.tiers.tier import Recency, Tier
@@ -33,6 +33,17 @@ class StripedTier(Tier):
 
     def delete(self, key: bytes) -> None:
         self._stripe(key).delete(key)
+
+    def records(self) -> Iterator[tuple[bytes, int]]:
+        """Not those that another list of folders left out of reach; `clear` and eviction do remove them."""
+        for stripe in self._stripes:
+            yield from (record for record in stripe.records() if self._stripe(record[0]) is stripe)
+
+    def head(self, key: bytes, size_bytes: int) -> bytes | None:
+        return self._stripe(key).head(key, size_bytes)
+
+    def clear(self, spaces: Collection[bytes] | None) -> int:
+        return sum(stripe.clear(spaces) for stripe in self._stripes)
 
     def blames_record(self, error: Exception) -> bool:
         return self._stripes[0].blames_record(error)

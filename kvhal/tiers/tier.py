@@ -1,7 +1,7 @@
 """What a tier must do: keep whole records by key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -26,8 +26,9 @@ class Recency(NamedTuple):
 class Tier(ABC):
     """Records are opaque here; the engine seals and verifies them.
 
-    The constructor does not touch the store. Any method may block or raise: `GuardedTier` adds the deadlines. Reads and
-    look-ups come from several threads; `prepare`, `write`, `touch` and `delete` from one.
+    The constructor does not touch the store. Any method may block or raise: `GuardedTier` adds the
+    deadlines. Reads and look-ups come from several threads; `prepare`, `write`, `touch` and `delete` from
+    one.
     """
 
     name: str
@@ -69,6 +70,20 @@ class Tier(ABC):
 
     @abstractmethod
     def delete(self, key: bytes) -> None: ...
+
+    # For operators' commands. They need no `prepare`, and work while other processes use the store.
+
+    def records(self) -> Iterator[tuple[bytes, int]]:
+        """The key and size of each of kvhal's records, once."""
+        raise NotImplementedError(f"the {self.name} tier cannot list its records")
+
+    def head(self, key: bytes, size_bytes: int) -> bytes | None:
+        """The record's first `size_bytes` or, if it is shorter, all of it. None if there is none."""
+        raise NotImplementedError(f"the {self.name} tier cannot read part of a record")
+
+    def clear(self, spaces: Collection[bytes] | None) -> int:
+        """Delete kvhal's records: all, or those whose key starts with one of `spaces`. Returns how many."""
+        raise NotImplementedError(f"the {self.name} tier cannot be cleared")
 
     def blames_record(self, error: Exception) -> bool:
         """Whether an error from `read` shows that record to be damaged, so that it should be deleted."""

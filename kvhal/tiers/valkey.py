@@ -8,7 +8,7 @@ import contextlib
 import logging
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ LARGEST_RECORD_BYTES = 1000 << 20
 """By default a server drops a client whose command passes 1 GiB."""
 _DEFAULT_PORT = 6379
 _SCHEME = re.compile(r"(valkey|redis)(s?)(\+cluster)?")
+_PREFIX = f"kvhal-v{VERSION}:"
+_OUR_NAME = re.compile(rf"{_PREFIX}\{{([0-9a-f]{{{2 * KEY_BYTES}}})\}}(:[0-9]+)?".encode())
+_NAMES_PER_SCAN = 1000
 _KEYS_PER_BATCH = 256
 # Short, so that an attempt made while the server was away does not delay the next.
 _CONNECT_MS = 2000
@@ -83,7 +86,8 @@ class ValkeyTier(Tier):
         log.info("Valkey tier: %s", self._url)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return self._whole(keys, "EXISTS")
+        whole = self._whole(keys, "EXISTS")
+        return [key in whole for key in keys]
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         with self._connection() as client:
@@ -120,31 +124,76 @@ class ValkeyTier(Tier):
 
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
         # Backwards, so that a prompt's start is the last of it to be used.
-        return self._whole([key for key, _ in reversed(uses)], "TOUCH")[::-1]
+        whole = self._whole([key for key, _ in reversed(uses)], "TOUCH")
+        return [key in whole for key, _ in uses]
 
     def delete(self, key: bytes) -> None:
         with self._connection() as client:
             client.unlink(_names(key, _sizes(client, [key])[0] or 0))
+
+    def records(self) -> Iterator[tuple[bytes, int]]:
+        seen: set[bytes] = set()  # A scan may give a name twice.
+        for found in self._scan():
+            keys = list({key for key, name in found if name.endswith(b"}")} - seen)
+            seen.update(keys)
+            yield from self._whole(keys, "EXISTS").items()
+
+    def head(self, key: bytes, size_bytes: int) -> bytes | None:
+        with self._connection() as client:
+            if (stored_bytes := _sizes(client, [key])[0]) is None:
+                return None
+            wanted = min(size_bytes, stored_bytes)
+            parts = zip(_names(key, wanted)[1:], range(wanted, 0, -PART_BYTES), strict=True)
+            start = b"".join(client.getrange(name, 0, left - 1) for name, left in parts)
+        return start if len(start) == wanted else None
+
+    def clear(self, spaces: Collection[bytes] | None) -> int:
+        """Parts whose head was evicted go too."""
+        starts, count = (b"",) if spaces is None else tuple(spaces), 0
+        for found in self._scan():
+            if names := [name for key, name in found if key.startswith(starts)]:
+                batch = self._batch()
+                for name in names:
+                    batch.unlink([name])
+                with self._connection() as client:
+                    removed = zip(names, client.exec(batch, raise_on_error=True), strict=True)
+                count += sum(one for name, one in removed if name.endswith(b"}"))
+        return count
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._close_if_idle()
 
-    def _whole(self, keys: Sequence[bytes], counting_command: str) -> list[bool]:
-        whole: set[bytes] = set()
+    def _whole(self, keys: Sequence[bytes], counting_command: str) -> dict[bytes, int]:
+        """The size of each record that has all of its parts, in two round trips for a batch of keys."""
+        whole: dict[bytes, int] = {}
         with self._connection() as client:
             for start in range(0, len(keys), _KEYS_PER_BATCH):
                 some = keys[start : start + _KEYS_PER_BATCH]
                 sizes = zip(some, _sizes(client, some), strict=True)
-                if not (listed := {key: _names(key, size_bytes) for key, size_bytes in sizes if size_bytes}):
+                if not (listed := [(key, size, _names(key, size)) for key, size in sizes if size]):
                     continue
-                batch = (self._glide.ClusterBatch if self._cluster else self._glide.Batch)(is_atomic=False)
-                for names in listed.values():
+                batch = self._batch()
+                for _, _, names in listed:
                     batch.custom_command([counting_command, *names])
                 counts = zip(listed, client.exec(batch, raise_on_error=True), strict=True)
-                whole.update(key for key, count in counts if count == len(listed[key]))
-        return [key in whole for key in keys]
+                whole.update((key, size) for (key, size, names), count in counts if count == len(names))
+        return whole
+
+    def _scan(self) -> Iterator[list[tuple[bytes, bytes]]]:
+        """Batches of kvhal's heads and parts, each as its record's key and its own name."""
+        cursor = self._glide.ClusterScanCursor() if self._cluster else b"0"
+        while True:
+            with self._connection() as client:
+                cursor, names = client.scan(cursor, match=f"{_PREFIX}*", count=_NAMES_PER_SCAN)
+            ours = filter(None, map(_OUR_NAME.fullmatch, names))
+            yield [(bytes.fromhex(match[1].decode()), match[0]) for match in ours]
+            if cursor.is_finished() if self._cluster else cursor == b"0":
+                return
+
+    def _batch(self) -> Any:
+        return (self._glide.ClusterBatch if self._cluster else self._glide.Batch)(is_atomic=False)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[Any]:
@@ -210,7 +259,7 @@ class ValkeyTier(Tier):
 
 def _names(key: bytes, size_bytes: int) -> list[bytes]:
     """The head, then the parts."""
-    head = f"kvhal-v{VERSION}:{{{key.hex()}}}".encode()
+    head = f"{_PREFIX}{{{key.hex()}}}".encode()
     return [head, *(b"%b:%d" % (head, part) for part in range(-(-size_bytes // PART_BYTES)))]
 
 

@@ -127,6 +127,7 @@ class Valkey(Server):
             subprocess.run(["openssl", *arguments], check=True, capture_output=True)
             self._options |= {"port": 0, "tls_port": self.port, "tls_auth_clients": "no"}
             self._options |= {"tls_cert_file": self.certificate, "tls_key_file": key}
+            self._options["tls_ca_cert_file"] = self.certificate
 
     @property
     def url(self):
@@ -218,12 +219,18 @@ class ValkeyCluster(_Servers):
     def __init__(self, **options):
         self._bus_ports = [free_port() for _ in range(3)]
         options = {"cluster_enabled": "yes", "cluster_require_full_coverage": "no", **options}
+        if options.get("tls"):
+            options["tls_cluster"] = "yes"
         self.nodes = [Valkey(cluster_port=port, **options) for port in self._bus_ports]
+        if options.get("tls"):  # One certificate, so that the nodes and a client trust them all.
+            for node, name in itertools.product(self.nodes[1:], ("certificate.pem", "key.pem")):
+                shutil.copy(self.nodes[0].folder / name, node.folder)
 
     @property
     def url(self):
         others = "".join(f",{HOST}:{node.port}" for node in self.nodes[1:])
-        return self.nodes[0].url.replace("://", "+cluster://") + others
+        first, mark, options = self.nodes[0].url.replace("://", "+cluster://").partition("?")
+        return first + others + mark + options
 
     def await_ready(self):
         def states():

@@ -19,7 +19,7 @@ from tests.stores.scenarios import (
 from tests.stores.servers import Valkey, ValkeyCluster
 
 PASSWORD = "s3cr3t/with?odd#signs@%20 é"
-ACCESS_RULE = "~kvhal-v1:* +@connection +mget +mset +exists +touch +unlink +info +cluster|slots"
+ACCESS_RULE = "~kvhal-v1:* +@connection +mget +mset +exists +touch +unlink +getrange +scan +info +cluster|slots"
 
 
 @pytest.fixture
