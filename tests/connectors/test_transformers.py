@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, MistralConfig
@@ -109,3 +112,11 @@ def test_a_model_that_could_not_be_restored_exactly_is_refused(settings, build, 
 def test_input_that_token_ids_do_not_describe_is_refused(settings, prompt, options, cause):
     with PromptCache(tiny_llama(), **settings) as cache, pytest.raises(ValueError, match=cause):
         cache.generate(prompt, max_new_tokens=1, **options)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
+    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert len(list(tmp_path.glob("kv-cache/*/*/*.kv"))) == 1

@@ -56,7 +56,7 @@ def model_identity(config: Any, groups: Sequence[GroupInfo], device: Device, set
         "settings": {part: _chosen(getattr(config, part), names) for part, names in _SETTINGS.items()},
         "media": _chosen(model.multimodal_config, _MEDIA_SETTINGS),
         "layers": [
-            {name: [spec, _backend(layers.get(name))] for name, spec in group.specs.items()}
+            [[name, spec, _backend(layers.get(name))] for name, spec in group.specs.items()]
             for group in groups
         ],
         # Shapes do not show how a backend packs a block, which may change with any of these.

@@ -3,7 +3,8 @@
 Only strides and byte counts are read, so a new packing inside a block needs no change here.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,20 +12,24 @@ import torch
 from kvhal.connectors.vllm.versions import GroupInfo
 from kvhal.engine.group import Group
 from kvhal.errors import SetupError
+from kvhal.hal import Pages
 
 
 def build_group(info: GroupInfo, kv_caches: Mapping[str, object], blocks: int) -> Group:
     """Raises `SetupError` unless every layer's bytes can be accounted for."""
-    tensors: dict[tuple[object, ...], torch.Tensor] = {}
-    for layer, spec in info.specs.items():
+    layers: dict[str, list[torch.Tensor]] = {}
+    distinct: dict[tuple[object, ...], tuple[str, torch.Tensor]] = {}
+    for layer in info.specs:
         if layer not in kv_caches:
             raise _refusal(layer, "vLLM registered no KV cache for it")
-        views = [_blocks_first(layer, tensor, blocks) for tensor in _flatten(layer, kv_caches[layer])]
-        _check_bytes(layer, spec, views)
+        layers[layer] = [_blocks_first(layer, tensor, blocks) for tensor in _flatten(layer, kv_caches[layer])]
         # Layers that share KV name one tensor. Other groups may overlay it too, but with other block ids.
-        for view in views:
-            tensors.setdefault((view.data_ptr(), view.dtype, view.shape, view.stride()), view)
-    return Group(tensors.values(), info.block_tokens, window_tokens=info.window_tokens)
+        for view in layers[layer]:
+            distinct.setdefault((view.data_ptr(), view.dtype, view.shape, view.stride()), (layer, view))
+    _check_disjoint(distinct.values())
+    for layer, views in layers.items():
+        _check_bytes(layer, info.specs[layer], views)
+    return Group([view for _, view in distinct.values()], info.block_tokens, window_tokens=info.window_tokens)
 
 
 def _flatten(layer: str, value: object) -> Iterator[torch.Tensor]:
@@ -47,6 +52,21 @@ def _blocks_first(layer: str, tensor: torch.Tensor, blocks: int) -> torch.Tensor
     rows = tensor.shape[axis] // blocks
     view: torch.Tensor = tensor.narrow(axis, 0, blocks * rows).unflatten(axis, (blocks, rows))  # type: ignore[no-untyped-call]
     return view.movedim(axis, 0)
+
+
+def _check_disjoint(views: Iterable[tuple[str, torch.Tensor]]) -> None:
+    runs = []
+    for layer, view in views:
+        try:
+            parts = Pages.of(view)
+        except ValueError as error:
+            raise _refusal(layer, str(error)) from None
+        for pages in parts:
+            starts = (pages.address + run * pages.inner_stride for run in range(pages.repeat))
+            runs += [(start, start + pages.run_bytes, layer) for start in starts]
+    for (_, end, other), (start, _, layer) in pairwise(sorted(runs)):
+        if start < end:
+            raise _refusal(layer, f"it has overlapping views of the bytes of layer {other}")
 
 
 def _check_bytes(layer: str, spec: Any, views: list[torch.Tensor]) -> None:

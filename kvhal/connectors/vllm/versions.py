@@ -89,6 +89,11 @@ def asks_scheduler_for_stats_only_after_workers() -> bool:
 
 def cached_groups(config: Any, kv_cache_config: Any) -> list[GroupInfo]:
     """The groups that a hit restores. Raises `SetupError` for a model that could not be restored exactly."""
+    if option := _option_that_moves_kv(config, kv_cache_config):
+        raise SetupError(
+            f"with {option}, a block id does not name all of a token's KV; start without that option or "
+            "without KVHalConnector"
+        )
     found = [_group(config, index, group) for index, group in enumerate(kv_cache_config.kv_cache_groups)]
     groups = [group for group in found if group is not None]
     if not groups:
@@ -96,11 +101,31 @@ def cached_groups(config: Any, kv_cache_config: Any) -> list[GroupInfo]:
     if (len(found) > 1 or groups[0].window_tokens) and not fails_loads_by_request():
         raise SetupError(
             f"vLLM {installed_version()} cannot recompute a failed load of a model with several KV cache "
-            "groups "
-            "or a sliding window; use vLLM 0.32 or later (or, for a mix of full and sliding-window layers, "
-            "--disable-hybrid-kv-cache-manager)"
+            "groups or a sliding window; use vLLM 0.32 or later (or, for a mix of full and sliding-window "
+            "layers, --disable-hybrid-kv-cache-manager)"
+        )
+    # vLLM-Ascend rejects kv_load_failure_policy=recompute for these, but checks before the connector sets it.
+    if config.device_config.device_type == "npu" and any(group.recurrent for group in groups):
+        raise SetupError(
+            "vLLM-Ascend cannot recompute a failed load of a model with recurrent layers; start without "
+            "KVHalConnector"
         )
     return groups
+
+
+def _option_that_moves_kv(config: Any, kv_cache_config: Any) -> str | None:
+    """Each keeps KV on the host, outside the registered tensors, or in buffers that layers take turns in."""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    transfer = getattr(kv_cache_config, "kv_transfer_config", None)
+    options = {
+        "HiSparse": getattr(config.attention_config, "hisparse_config", None) is not None,
+        "enable_kvpp": extra.get("enable_kvpp"),
+        "hamming_sparse": (extra.get("hamming_sparse") or {}).get("enabled"),
+        "sparse_kv_offload_config": (extra.get("sparse_kv_offload_config") or {}).get("enabled"),
+        "layerwise buffer reuse": transfer
+        and transfer.kv_connector_extra_config.get("_layerwise_reuse_layout"),
+    }
+    return next((name for name, value in options.items() if value and str(value).lower() != "false"), None)
 
 
 def _group(config: Any, index: int, group: Any) -> GroupInfo | None:
@@ -151,8 +176,9 @@ def _window_reach(allocator: Any) -> int:
 
 def lookahead_tokens(config: Any) -> int:
     """How many later tokens a draft layer's KV depends on."""
-    if lookahead := getattr(config, "num_hash_lookahead_tokens", 0):
-        return int(lookahead)
+    for name in ("num_hash_lookahead_tokens", "num_prefill_lookahead_tokens"):
+        if hasattr(config, name):
+            return int(getattr(config, name))
     speculative = config.speculative_config
     if speculative is None or not speculative.use_eagle():
         return 0
@@ -164,7 +190,10 @@ def replicas(config: Any, kv_cache_config: Any) -> int:
     if hasattr(kv_cache_config, "kv_tp_replicas"):
         return int(kv_cache_config.kv_tp_replicas)
     parallel, model = config.parallel_config, config.model_config
-    if parallel.decode_context_parallel_size > 1 or config.speculative_config is not None:
+    # The model's count of heads says nothing of a draft model, or of layers that have more than the rest.
+    specs = [spec for group in cached_groups(config, kv_cache_config) for spec in group.specs.values()]
+    one_head = all(spec.num_kv_heads == 1 for spec in specs)
+    if parallel.decode_context_parallel_size > 1 or config.speculative_config is not None or not one_head:
         return 1
     return int(
         max(1, parallel.tensor_parallel_size // (1 if model.use_mla else model.get_total_num_kv_heads()))

@@ -2,9 +2,11 @@
 
 import logging
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.request import RequestStatus
 
@@ -339,3 +341,36 @@ def test_the_failure_policy_becomes_recompute_and_that_is_logged(start_engine, c
 def test_a_set_up_that_cannot_work_is_refused_at_start(start_engine, settings, message):
     with pytest.raises(SetupError, match=message):
         start_engine(**settings)
+
+
+def test_a_queued_requests_hit_is_fetched_from_disk_before_its_turn(start_engine, tmp_path):
+    first = start_engine(disk_path=str(tmp_path), ranks=1)
+    first.serve(PROMPT)
+    first.flush()
+    engine = start_engine(disk_path=str(tmp_path), ranks=1)
+    engine.scheduler.max_num_active_reqs = 0
+    request = engine.add(PROMPT)
+    engine.run_until(lambda: engine.counts["read_bytes.disk"] == 4 * RECORD_BYTES)
+    assert (request.status, engine.counts["restored_bytes"]) == (RequestStatus.WAITING, 0)
+    engine.scheduler.max_num_active_reqs = 1
+    engine.settle()
+    assert engine.counts["restored_tokens.memory"] == 4 * CHUNK
+    assert engine.counts["read_bytes.disk"] == 4 * RECORD_BYTES
+
+
+def test_a_hit_that_an_empty_device_cannot_admit_is_withdrawn(start_engine):
+    engine = start_engine()
+    engine.serve(PROMPT)
+    engine.forget_device_cache()
+    engine.scheduler._spec_decode_step_blocks = 1000  # vLLM keeps these free only when it admits a load.
+    assert engine.serve(PROMPT) == {}
+
+
+def test_a_metrics_error_does_not_stop_serving(start_engine):
+    engine, registry = start_engine(), CollectorRegistry()
+    kinds = {kind: partial(kind, registry=registry) for kind in (Counter, Gauge, Histogram)}
+    metrics = engine.scheduler.connector.build_prom_metrics(
+        engine.scheduler.vllm_config, kinds, ["engine"], {0: ["0"]}
+    )
+    metrics.observe({"stored_tokens": -1, "no_such_metric": 1, "restored_tokens.disk": 5})
+    assert registry.get_sample_value("vllm:kvhal_restored_tokens_total", {"engine": "0", "tier": "disk"}) == 5

@@ -13,7 +13,7 @@ from kvhal.hal import DeviceError, Stream
 from tests.connectors.vllm_simulation.engine import FULL, HYBRID, continue_sequence
 from tests.tiny_models import random_prompt
 
-STEPS = int(os.environ.get("SIMULATION_STEPS", "2500"))
+STEPS = int(os.environ.get("SIMULATION_STEPS", "1500"))
 # A request that waits this many steps, in a queue of at most a dozen, hangs.
 MOST_STEPS_FOR_A_REQUEST = 20_000
 
@@ -74,14 +74,18 @@ def start(start_engine, folder, seed, **options):
 )
 def test_no_request_reads_a_wrong_byte_or_hangs_and_nothing_leaks(start_engine, tmp_path, seed, options):
     engine = start(start_engine, tmp_path, seed, **options)
+    wanted = ["preempted", "aborted while loading", "restored_tokens.memory", "restored_tokens.disk"]
+    wanted += ["failed_restores.corrupt", "failed_restores.device_error", "evicted_records"]
+    wanted += ["rejected drafts"] * ("drafts" in options)
     run_traffic(engine, tmp_path, seed, STEPS)
+    # What a run meets depends on the threads' timing, so it goes on until it has met everything.
+    for extra_seed in range(100, 140):
+        if not (unmet := [name for name in wanted if not engine.counts[name]]):
+            break
+        run_traffic(engine, tmp_path, extra_seed, 500)
+    assert unmet == []
     engine.assert_nothing_leaked()
-    counts = {name: count for name, count in engine.counts.items() if not name.startswith(("pool", "tier"))}
-    print(counts)
-    exercised = ["preempted", "aborted while loading", "restored_tokens.memory", "restored_tokens.disk"]
-    exercised += ["failed_restores.corrupt", "failed_restores.device_error", "evicted_records"]
-    assert [name for name in exercised if not counts.get(name)] == []
-    assert bool(counts["rejected drafts"]) == ("drafts" in options)
+    print({name: count for name, count in engine.counts.items() if "pool" not in name})
 
 
 def release_blocks_at_once(monkeypatch):

@@ -1,0 +1,31 @@
+import os
+from importlib import metadata
+
+import pytest
+
+from tests.connectors.vllm.server import VARIABLES
+
+os.environ.update(VARIABLES, VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Even an eager engine would compile parts of its sampler.
+if not metadata.version("vllm").endswith("+cpu"):
+    # The official wheel needs Triton. Its interpreter stands in, and an empty device list keeps it enabled.
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "main: runs on every tested vLLM release")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (engine := getattr(item, "funcargs", {}).get("engine")):
+        report.sections.append(("The engine's log", engine.log()[-6000:]))
+    return report
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.connectors.vllm_models import models
+
+    return models.llama(tmp_path_factory.mktemp("llama"))

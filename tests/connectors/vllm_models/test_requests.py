@@ -1,0 +1,85 @@
+"""What a request brings beside its tokens is part of its keys."""
+
+import shutil
+from itertools import permutations
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.connectors.vllm.server import connector
+from tests.connectors.vllm_models import models
+from tests.connectors.vllm_models.engine import Engine, new_prompt
+
+HIT = 512
+
+
+@pytest.fixture(scope="module")
+def engine(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engine")
+    shutil.copytree(models.lora_adapter(folder / "first", 1), folder / "copy of first")
+    models.lora_adapter(folder / "second", 2)
+    features = {"enable_lora": True, "enable_prompt_embeds": True}
+    with Engine(folder, llama, connector(memory_size="16MiB"), **features) as engine:
+        yield engine
+
+
+def require_kept_apart(engine, variants):
+    """Each misses what the others stored, and then restores its own. Returns the own hits."""
+    own = []
+    for variant in variants:
+        engine.wipe_device()
+        assert engine.run(**variant).cached_tokens == 0
+        own.append(engine.run(**variant))
+        assert (own[-1].cached_tokens, own[-1].restored) == (HIT, {})
+    for variant, expected in zip(variants, own, strict=True):
+        require_restored(engine, variant, expected)
+    return own
+
+
+def require_restored(engine, variant, expected):
+    engine.wipe_device()
+    run = engine.run(**variant)
+    assert (run.cached_tokens, run.restored) == (HIT, {"memory": HIT})
+    assert (run.kv, run.answer) == (expected.kv, expected.answer)
+
+
+def all_differ(runs):
+    return all(one.kv != other.kv and one.answer != other.answer for one, other in permutations(runs, 2))
+
+
+def test_an_adapter_is_known_by_content(engine):
+    prompt = new_prompt(HIT + 9)
+
+    def under(name, number):
+        return {"prompt": prompt, "lora": (name, number, str(engine.folder / name))}
+
+    own = require_kept_apart(engine, [under("first", 1), under("second", 2), {"prompt": prompt}])
+    assert all_differ(own)
+    require_restored(engine, under("copy of first", 3), own[0])
+
+
+def test_prompt_embeddings_are_known_by_content(engine):
+    first = torch.randn(HIT + 9, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    second = first.clone()
+    second[3] *= -1
+    assert all_differ(
+        require_kept_apart(engine, [{"prompt": {"prompt_embeds": rows}} for rows in (first, second)])
+    )
+
+
+def test_tenants_with_other_salts_share_nothing(engine):
+    prompt = {"prompt_token_ids": new_prompt(HIT + 9)}
+    require_kept_apart(
+        engine, [{"prompt": prompt | salt} for salt in ({}, {"cache_salt": "a"}, {"cache_salt": "b"})]
+    )
+
+
+def test_an_image_is_known_by_content(tmp_path):
+    text = {"prompt_token_ids": new_prompt(HIT + 9 - 32)}
+    images = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
+    variants = [{"prompt": text | {"multi_modal_data": {"image": image}}} for image in images]
+    names = ["Blip2ForConditionalGeneration", "LlamaForCausalLM"]
+    model, transfer = models.blip2(tmp_path / "model"), connector(memory_size="16MiB")
+    with Engine(tmp_path, model, transfer, skip_tokenizer_init=False, architectures=names) as engine:
+        assert all_differ(require_kept_apart(engine, variants))
