@@ -21,7 +21,7 @@ class Entry:
     source: str | None = None
     """Where its bytes came from. None until they are there."""
     failure: str | None = None
-    """Why they never will be. It is then out of the index, and freed with its last lease."""
+    """Why they never will be, or are withdrawn. It is out of the index, and freed with its last lease."""
     queued: bool = False
 
 
@@ -116,13 +116,27 @@ class Pool:
             if entry.leases:
                 return
             self.leased_bytes -= entry.size_bytes
-            if entry.source is None:
+            if entry.source is None or entry.failure:
                 self.settle(entry, failure="abandoned")
                 self._free(entry)
             elif not entry.queued:
                 entry.queued = True
                 heapq.heappush(self._queue, (entry.rank, entry.key))
             self._changed.notify_all()
+
+    def clear(self, covers: Callable[[bytes], bool]) -> int:
+        """Withdraw records by key, and count them. A copy from one ends well; a filling comes to nothing."""
+        with self._changed:
+            entries = [self._entries.pop(key) for key in list(self._entries) if covers(key)]
+            self._queue = sorted(item for item in self._queue if item[1] in self._entries)
+            for entry in entries:
+                entry.failure = "missing"
+                if entry.source is not None:
+                    self.on_change(entry.key, False)
+                if not entry.leases:
+                    self._free(entry)
+            self._changed.notify_all()
+            return sum(entry.source is not None for entry in entries)
 
     def _ready(self, key: bytes) -> Entry | None:
         entry = self._entries.get(key)

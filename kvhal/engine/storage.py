@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Storage:
         self._unwritten_bytes = dict.fromkeys(tiers, 0)
         self._being_read: dict[bytes, tuple[GuardedTier, Entry]] = {}
         self._on_change: Callable[[str, bytes, bool], None] = lambda _tier, _key, _held: None
+        self._withheld: Callable[[bytes], bool] | None = None
 
     @classmethod
     def open(cls, memory: memoryview, settings: Settings, stats: Stats) -> "Storage":
@@ -133,8 +134,18 @@ class Storage:
     def flush(self, patience_s: float) -> bool:
         return all([tier.writer.drain(patience_s) for tier in self.tiers])  # noqa: C419 - wait for each
 
+    @contextlib.contextmanager
+    def withholding(self, covers: Callable[[bytes], bool]) -> Iterator[None]:
+        """Meanwhile no read of those keys starts, so a tier that is being cleared refills no other."""
+        self._withheld = covers
+        try:
+            yield
+        finally:
+            self._withheld = None
+
     def _try_tier(self, item: Item, entry: Entry, index: int, failure: str) -> None:
-        if index == len(self.tiers) or entry.failure:
+        withheld = self._withheld
+        if index == len(self.tiers) or entry.failure or (withheld is not None and withheld(item.key)):
             self.pool.settle(entry, failure=failure)
         elif not (tier := self.tiers[index]).readable:
             self._try_tier(item, entry, index + 1, "tier_error")
@@ -225,6 +236,8 @@ class Storage:
     def _write(self, tier: GuardedTier, item: Item, entry: Entry) -> bool:
         """Ends the lease that the caller took for it."""
         try:
+            if entry.failure:  # Cleared while it waited.
+                return False
             slot = self._slot(entry)
             record.seal(slot, item.key, item.space.payload_bytes, item.space.description)
             written = tier.write(item.key, slot, item.recency)

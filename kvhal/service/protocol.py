@@ -1,7 +1,8 @@
 """The messages on the sidecar's socket, version 1. docs/sidecar.md describes the framing.
 
 A connection opens with `Hello`. Each later request gets one reply, in order, unless its class says it gets
-none. A request that is malformed or out of turn gets `Refusal`, and the connection ends.
+none. A request that is malformed or out of turn gets `Refusal`, and the connection ends. The greeting and the
+operator's requests are in `control`.
 """
 
 from typing import Annotated, Literal
@@ -10,10 +11,15 @@ import msgspec
 from msgspec import Meta
 
 from kvhal.hal import EventHandle, MemoryHandle
+from kvhal.service.control import LARGEST_MESSAGE_BYTES as LARGEST_MESSAGE_BYTES
+from kvhal.service.control import VERSION as VERSION
+from kvhal.service.control import Await, Clear, Cleared, Name, Size, Survey, Surveyed, Working
+from kvhal.service.control import Hello as Hello
+from kvhal.service.control import Message as Message
+from kvhal.service.control import Refusal as Refusal
+from kvhal.service.control import Welcome as Welcome
 from kvhal.tiers.record import KEY_BYTES, LONGEST_DESCRIPTION_BYTES
 
-VERSION = 1
-LARGEST_MESSAGE_BYTES = 8 << 20
 MOST_CONNECTIONS = 512
 MOST_RECORDS = 1 << 17
 """In one visit: chunks times groups."""
@@ -21,16 +27,10 @@ WAIT_SHARE = 0.9
 """Of its time-out, what a client asks the sidecar to wait, so that the answer comes before the deadline."""
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Size = Annotated[int, Meta(ge=1, le=1 << 48)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
-Name = Annotated[str, Meta(max_length=256)]
 Place = tuple[Count, Count]
 Places = Annotated[list[Place], Meta(max_length=MOST_RECORDS)]
 Figures = Annotated[dict[Name, Count], Meta(max_length=256)]
-
-
-class Message(msgspec.Struct, tag=True):
-    """A map with its class's name under "type". Unknown fields are ignored, so a release may add some."""
 
 
 class SpaceFields(msgspec.Struct):
@@ -51,25 +51,6 @@ class PagesFields(msgspec.Struct):
     run_bytes: Size
     repeat: Size
     inner_stride: Count
-
-
-class Hello(Message):
-    version: int
-    engine: Name | None = None
-    """Given on an engine's one lasting connection. What it shares ends with that connection."""
-    wants_pool: bool = False
-
-
-class Welcome(Message):
-    """If the pool was wanted, its file descriptor comes with this."""
-
-    run: str
-    """Changes when the sidecar restarts."""
-    pool_bytes: Size
-
-
-class Refusal(Message):
-    reason: str
 
 
 class Ping(Message):
@@ -202,5 +183,21 @@ Request = (
     | Release
     | Copy
     | End
+    | Survey
+    | Clear
+    | Await
 )
-Reply = Welcome | Refusal | Done | Located | Shared | Failed | Offsets | Arrived | Copied
+Reply = (
+    Welcome
+    | Refusal
+    | Done
+    | Located
+    | Shared
+    | Failed
+    | Offsets
+    | Arrived
+    | Copied
+    | Working
+    | Surveyed
+    | Cleared
+)

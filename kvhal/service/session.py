@@ -14,7 +14,10 @@ from kvhal.engine.storage import Storage
 from kvhal.engine.visit import LocalVisit
 from kvhal.hal import Direction, HalError, Stream
 from kvhal.service import protocol as p
+from kvhal.service.control import Await, Clear, EngineState, Survey, Surveyed, Working
 from kvhal.service.shares import Opened, Opener
+from kvhal.service.sidecar_upkeep import SidecarUpkeep
+from kvhal.service.upkeep import Job
 from kvhal.service.wire import ProtocolError
 
 # A process's socket may close before its device has finished a copy into the pool.
@@ -40,6 +43,12 @@ class Common:
     engines: dict[int, Engine] = field(default_factory=dict)
     shares: dict[str, Opened] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.upkeep = SidecarUpkeep(self.settings, self.storage)
+
+    def engine_states(self) -> list[EngineState]:
+        return [EngineState(engine.name, bool(engine.shares)) for engine in list(self.engines.values())]
+
 
 class Session:
     def __init__(self, common: Common) -> None:
@@ -49,6 +58,7 @@ class Session:
         self._visit: LocalVisit | None = None
         self._spaces: list[Space] = []
         self._stream: Stream | None = None
+        self._job: Job | None = None
 
     def answer(self, request: p.Message) -> p.Message | None:
         """Raises `ProtocolError` for a request that is out of turn, or names what is not its own."""
@@ -66,6 +76,8 @@ class Session:
             timer = threading.Timer(_DEAD_WRITER_S, _release, (self._common.storage.pool, slots))
             timer.daemon = True
             timer.start()
+        if self._job is not None:
+            self._job.abandon()
         if self._stream is not None:
             self._stream.close()
         if self._engine is not None:
@@ -95,11 +107,19 @@ class Session:
             case p.Share() if self._engine is not None and len(self._engine.shares) < _MOST_SHARES:
                 return self._share(request, self._engine)
             case p.Locate():
-                return p.Located(common.storage.locate(request.keys, self._capped(request.wait_s)))
+                tiers = common.storage.locate(request.keys, self._capped(request.wait_s))
+                common.upkeep.note_look_up(request.keys, tiers)
+                return p.Located(tiers)
+            case Survey() | Clear() if self._job is None:
+                self._job = Job(common.upkeep, request)
+                return self._poll(self._job)
+            case Await() if self._job is not None:
+                return self._poll(self._job)
             case p.Flush():
                 return p.Done(int(common.storage.flush(common.settings.timeout)))
             case p.Begin() if len(request.spaces) * len(request.hashes) <= p.MOST_RECORDS:
                 self._spaces = [Space(*msgspec.structs.astuple(fields)) for fields in request.spaces]
+                common.upkeep.note_spaces(self._spaces)
                 self._visit = LocalVisit(common.storage, self._spaces, request.hashes, request.stamp_ns)
                 return None
         raise ProtocolError(f"{type(request).__name__} is out of turn, or over a limit")
@@ -128,6 +148,13 @@ class Session:
             case _:
                 raise ProtocolError(f"{type(request).__name__} is not allowed during a visit")
         return None
+
+    def _poll(self, job: Job) -> p.Message:
+        if not isinstance(reply := job.poll(), Working):
+            self._job = None
+        if isinstance(reply, Surveyed):
+            reply.engines = self._common.engine_states()
+        return reply
 
     def _capped(self, wait_s: float) -> float:
         return min(wait_s, self._common.settings.timeout)

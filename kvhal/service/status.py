@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -42,12 +43,11 @@ class _Figures(Collector):
 
 
 def describe(sidecar: Sidecar) -> dict[str, Any]:
-    engines = list(sidecar.common.engines.values())
     return {
         "version": version("kvhal"),
         "protocol": protocol.VERSION,
         "connections": sidecar.connections,
-        "engines": [{"name": engine.name, "shares_memory": bool(engine.shares)} for engine in engines],
+        "engines": msgspec.to_builtins(sidecar.common.engine_states()),
         "figures": dict(sorted(sidecar.common.storage.figures().items())),
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from kvhal.service.protocol import LARGEST_MESSAGE_BYTES, Message
+from kvhal.service.control import LARGEST_MESSAGE_BYTES, Message
 
 _LENGTH = struct.Struct("<I")
 
