@@ -26,6 +26,7 @@ NEW_HOOKS = {
     "get_transfer_results": (0, 32),
     "get_external_cache_hit_sources": (0, 32),
     "may_load_async": (0, 35),
+    "kv_cache_access": (0, 35),
 }
 BASES = {
     KVHalConnector: (base.KVConnectorBase_V1, base.SupportsHMA),
