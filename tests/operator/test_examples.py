@@ -1,0 +1,112 @@
+"""The examples, as their first lines say to run them, under real vLLM."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
+
+from tests.connectors.vllm.server import VARIABLES, eventually, stop
+from tests.connectors.vllm_models import models
+from tests.project import dashboard
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FLAGS = ["--enforce-eager", "--dtype=float32", "--max-model-len=2048", "--max-num-seqs=2"]
+FLAGS += [f"--kv-cache-memory-bytes={32 << 20}", "--gpu-memory-utilization=0.05"]
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@pytest.fixture(scope="module")
+def text_model(tmp_path_factory):
+    """A tiny model that reads text, with a token for each byte."""
+    folder = tmp_path_factory.mktemp("text-model")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return models.llama(folder, vocab_size=len(alphabet), eos_token_id=None)
+
+
+@contextlib.contextmanager
+def running(log, *command, **variables):
+    variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
+    variables |= {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    with open(log, "w") as output:
+        process = subprocess.Popen(
+            command,
+            env=os.environ | VARIABLES | variables,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        stop(process)
+        print(log.read_text(errors="replace")[-8000:])
+
+
+def run_python(log, *words):
+    with running(log, sys.executable, *words) as process:
+        assert process.wait(500) == 0
+    return log.read_text(errors="replace")
+
+
+def tokens_hit(output):
+    """Once it is seen that the second turn hit every whole chunk, and gave the first one's answer."""
+    cold, warm = re.findall(r"(?:first|second): (\d+) of (\d+) tokens cached, .* s, answer (.{6,})", output)
+    whole = (int(cold[1]) - 1) // 256 * 256
+    assert whole >= 1024
+    assert (cold[0], warm) == ("0", (str(whole), *cold[1:]))
+    return whole
+
+
+def page(port, path="/metrics"):
+    with contextlib.suppress(OSError), _direct.open(f"http://127.0.0.1:{port}{path}", timeout=60) as reply:
+        return reply.read().decode()
+
+
+def test_offline_inference_hits(text_model, tmp_path):
+    output = run_python(tmp_path / "log", EXAMPLES / "offline.py", "--model", text_model, *FLAGS)
+    tokens = tokens_hit(output)
+    assert f"Retrieved {tokens} out of {tokens} required tokens from memory" in output
+
+
+def test_the_server_hits_and_has_every_series_of_the_dashboard(text_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, status_port = (str(listener.getsockname()[1]) for listener in (one, other))
+    command = [EXAMPLES / "server.sh", text_model, "--port", port, *FLAGS]
+    settings = {"STATUS_PORT": status_port, "KVHAL_DISK_PATH": str(tmp_path), "KVHAL_MEMORY_SIZE": "64MiB"}
+    with running(tmp_path / "log", *command, **settings) as server:
+
+        def is_up():
+            assert server.poll() is None
+            return page(status_port, "/healthz") and page(port, "/health") is not None
+
+        eventually(is_up, "the server", seconds=500)
+        tokens = tokens_hit(run_python(tmp_path / "said", EXAMPLES / "client.py", f"http://127.0.0.1:{port}"))
+        families = [f for at in (port, status_port) for f in text_string_to_metric_families(page(at))]
+        server.terminate()
+        server.wait(120)
+        assert page(port) is page(status_port) is None
+
+    samples = [sample for family in families for sample in family.samples]
+    restored = {s.labels["tier"]: s.value for s in samples if s.name == "vllm:kvhal_restored_tokens_total"}
+    assert restored == {"memory": tokens}
+    # A counter of faults has no sample before the first fault, but the page declares it.
+    declared = {
+        family.name + {"counter": "_total", "histogram": "_bucket"}.get(family.type, "")
+        for family in families
+    }
+    shown = dashboard.series()
+    assert shown.keys() - declared == set()
+    assert [sample for sample in samples if shown.get(sample.name, set()) - sample.labels.keys()] == []
