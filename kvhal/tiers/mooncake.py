@@ -1,0 +1,291 @@
+"""The Mooncake tier. A record is one object, which moves between the store and the pool with no copy here.
+
+Mooncake's client reports failures as negative codes. Its `health_check` calls a dead master healthy, so only
+the outcome of real calls counts.
+"""
+
+import contextlib
+import ctypes
+import logging
+import math
+import mmap
+import os
+import re
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from kvhal.config.remote_url import RemoteUrl
+from kvhal.config.values import format_size
+from kvhal.errors import SetupError
+from kvhal.tiers.mooncake_config import read_config
+from kvhal.tiers.record import VERSION
+from kvhal.tiers.registry import import_client
+from kvhal.tiers.tier import Recency, Tier
+
+log = logging.getLogger(__name__)
+
+_PREFIX = f"kvhal-v{VERSION}-"
+_KEYS_PER_CALL = 512
+"""Thousands of transfers in one call overflow the client's queues, and can leave it unusable."""
+_NO_ROOM, _BAD_ARGUMENT, _BEING_WRITTEN, _NOT_FOUND, _TRANSFER_FAILED = -200, -600, -703, -704, -800
+_ABSENT = (_NOT_FOUND, _BEING_WRITTEN)
+_CAUSES = {
+    _TRANSFER_FAILED: "a member of the store did not take the transfer",
+    -900: "the master cannot be reached",
+    -901: "the master did not answer",
+}
+_LONGEST_CALL_S = 3.0
+# The master evicts in the background, so a burst of saves can find a store full that soon has room.
+_EVICTION_WAIT_S = 1.0
+_EVICTION_GLANCE_S = 0.05
+_REJOIN_PAUSE_S = 30.0
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})\b", re.ASCII)
+
+
+class _Read(NamedTuple):
+    name: str
+    into: memoryview
+    code: "Future[int]"
+
+
+class MooncakeTier(Tier):
+    name = "mooncake"
+
+    def __init__(self, url: RemoteUrl, timeout_s: float) -> None:
+        self._url, self._config = url, read_config(url)
+        self._call_s = min(timeout_s, _LONGEST_CALL_S)
+        # The client takes these only from the environment. Its own are 30 s a call and 90 s to join.
+        for variable, value in {
+            "MC_RPC_TIMEOUT_MS": self._call_s * 1000,
+            "MC_RPC_CONNECT_TIMEOUT_MS": self._call_s * 1000,
+            "MC_TCP_PROGRESS_TIMEOUT_SEC": timeout_s,
+            "MC_TCP_STATUS_TIMEOUT_SEC": timeout_s,
+            "MC_STORE_CLIENT_SETUP_RETRIES": 2,
+        }.items():
+            os.environ.setdefault(variable, str(math.ceil(value)))
+        hint = ", and install libibverbs, libnuma and libcurl"
+        self._mooncake = import_client("mooncake.store", url, "mooncake", hint)
+        self._pool: memoryview | None = None
+        self._lends = False
+        self._lock = threading.Lock()
+        self._store: Any = None
+        self._rejoin_at = 0.0
+        self._calls = 0
+        self._closed = False
+        self._reading = threading.Lock()
+        self._waiting: deque[_Read] = deque()
+        self._full = self._stale = False
+
+    def use_pool(self, memory: memoryview) -> None:
+        self._pool = memory
+
+    def prepare(self) -> None:
+        self._lends = True
+        with self._connection():
+            lent = format_size(self._config.global_segment_size)
+            master, protocol = self._config.master_server_address, self._config.protocol
+            log.info("Mooncake tier: %s over %s; this process lends it %s", master, protocol, lent)
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        found: list[bool] = []
+        with self._connection() as store:
+            for start in range(0, len(keys), _KEYS_PER_CALL):
+                codes = store.batch_is_exist([_name(key) for key in keys[start : start + _KEYS_PER_CALL]])
+                found += (self._checked(code, *_ABSENT) == 1 for code in codes)
+        return found
+
+    def read(self, key: bytes, into: memoryview) -> int | None:
+        """Reads that arrive while a call is under way go together in the next."""
+        with self._connection() as store, self._registered(store, into):
+            self._waiting.append(read := _Read(_name(key), into, Future()))
+            while not read.code.done():
+                with self._reading:
+                    if not read.code.done():
+                        self._read_waiting(store)
+            code = read.code.result()
+            # The buffer is too short, unless the size says otherwise.
+            if code == _BAD_ARGUMENT and (size_bytes := store.get_size(read.name)) != len(into):
+                code = size_bytes
+        return self._size_read(code)
+
+    def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
+        deadline = time.monotonic() + (0 if self._full else min(_EVICTION_WAIT_S, self._call_s / 2))
+        with self._connection() as store, self._registered(store, record):
+            while True:
+                (code,) = store.batch_put_from([_name(key)], [_address(record)], [len(record)])
+                if self._checked(code, _NO_ROOM) != _NO_ROOM or time.monotonic() >= deadline:
+                    break
+                time.sleep(_EVICTION_GLANCE_S)
+        if code == _NO_ROOM and not self._full:
+            log.warning(
+                "%s is full, or no member lends it memory (global_segment_size), so saves to it are dropped "
+                "until it has room",
+                self._url,
+            )
+        self._full = code == _NO_ROOM
+        return not self._full
+
+    def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
+        """A look-up renews an object's lease, and the oldest lease is evicted first. So a start goes last."""
+        return self.contains([key for key, _ in reversed(uses)])[::-1]
+
+    def delete(self, key: bytes) -> None:
+        with self._connection() as store:  # By force, as the read that found it damaged has leased it.
+            self._checked(store.remove(_name(key), True), *_ABSENT)
+
+    def head(self, key: bytes, size_bytes: int) -> bytes | None:
+        with self._connection() as store:
+            if (stored_bytes := self._size_read(store.get_size(_name(key)))) is None:
+                return None
+            wanted = min(size_bytes, stored_bytes)
+            with self._registered(store, into := memoryview(mmap.mmap(-1, wanted))):
+                codes = store.get_into_ranges(
+                    [_address(into)], [[_name(key)]], [[[0]]], [[[0]]], [[[wanted]]]
+                )
+        return bytes(into) if self._size_read(codes[0][0][0]) == wanted else None
+
+    def clear(self, spaces: Collection[bytes] | None) -> int:
+        starts = [b""] if spaces is None else spaces
+        with self._connection() as store:
+            patterns = (f"^{_name(start)}[0-9a-f]*$" for start in starts)
+            return sum(self._checked(store.remove_by_regex(pattern, True)) for pattern in patterns)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._close_if_idle()
+
+    def _read_waiting(self, store: Any) -> None:
+        """Given a name twice in one call, the client fills one buffer and reports success for both."""
+        batch: dict[str, _Read] = {}
+        for _ in range(min(len(self._waiting), _KEYS_PER_CALL)):
+            read = self._waiting.popleft()
+            if batch.setdefault(read.name, read) is not read:
+                self._waiting.append(read)
+        buffers = [read.into for read in batch.values()]
+        try:
+            codes = store.batch_get_into(list(batch), list(map(_address, buffers)), list(map(len, buffers)))
+            outcomes = list(zip(batch.values(), codes, strict=True))
+        except Exception as error:  # noqa: BLE001 - each reader raises it
+            for read in batch.values():
+                read.code.set_exception(error)
+        else:
+            for read, code in outcomes:
+                read.code.set_result(code)
+
+    def _size_read(self, code: int) -> int | None:
+        """The master lists a lost member's objects for some seconds. They are misses; the rest still hit."""
+        if code == _TRANSFER_FAILED and not self._stale:
+            log.warning("A member of %s did not send a record; its records count as misses", self._url)
+        if code not in _ABSENT:
+            self._stale = code == _TRANSFER_FAILED
+        return code if self._checked(code, _TRANSFER_FAILED, *_ABSENT) >= 0 else None
+
+    def _checked(self, code: int, *expected: int) -> int:
+        if code < 0 and code not in expected:
+            raise ConnectionError(f"{self._url}: {_CAUSES.get(code, 'the client failed')} (code {code})")
+        return code
+
+    @contextlib.contextmanager
+    def _registered(self, store: Any, buffer: memoryview) -> Iterator[None]:
+        """The pool is registered once; other memory for one call."""
+        if self._pool is not None and 0 <= _address(buffer) - _address(self._pool) < len(self._pool):
+            yield
+            return
+        self._checked(store.register_buffer(_address(buffer), len(buffer)))
+        try:
+            yield
+        finally:
+            store.unregister_buffer(_address(buffer))
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[Any]:
+        """One client for good: it rejoins a restarted master by itself."""
+        with self._lock:
+            if self._closed:
+                raise ConnectionError(f"{self._url} is closed")
+            if self._store is None:
+                self._store = self._join()
+            self._calls += 1
+        try:
+            yield self._store
+        finally:
+            with self._lock:
+                self._calls -= 1
+                self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        """Closing frees native memory that a call under way still uses."""
+        if self._closed and not self._calls and self._store is not None:
+            self._store.close()
+            self._store = self._pool = None
+
+    def _join(self) -> Any:
+        """`setup` holds the interpreter's lock, which stops serving: so only with servers that answer."""
+        config = self._config
+        if time.monotonic() < self._rejoin_at:
+            raise ConnectionError(f"{self._url} would not let this process join; it is tried again later")
+        own_address = self._greet("master", config.master_server_address)
+        self._greet("metadata server", config.metadata_server)
+        # A process that only looks keys up needs no memory.
+        sizes = (config.global_segment_size, config.local_buffer_size) if self._lends else (0, 0)
+        store = self._mooncake.MooncakeDistributedStore()
+        try:
+            if store.setup(
+                config.local_hostname or own_address or socket.gethostname(),
+                config.metadata_server,
+                *sizes,
+                config.protocol,
+                config.device_name,
+                config.master_server_address,
+                **({"tenant_id": config.tenant_id} if config.tenant_id else {}),
+            ):
+                self._greet("master", config.master_server_address)  # If it has gone, no setting is at fault.
+                raise self._url.refusal(
+                    f"its master answers, but the client could not join over {config.protocol!r}; check "
+                    "protocol, device_name, local_hostname and metadata_server against Mooncake's log"
+                )
+            if self._pool is not None and (
+                code := store.register_buffer(_address(self._pool), len(self._pool))
+            ):
+                store.close()
+                raise self._url.refusal(
+                    f"the client could not register the pool's {format_size(len(self._pool))} (code {code}); "
+                    "raise the locked-memory limit, or lower memory_size"
+                )
+        except SetupError:
+            self._rejoin_at = time.monotonic() + _REJOIN_PAUSE_S
+            raise
+        return store
+
+    def _greet(self, role: str, servers: str) -> str | None:
+        """Raises unless one of the servers runs. Returns this host's address towards it.
+
+        The kernel accepts connections for a stopped process too, but only a running one answers a hang-up.
+        """
+        failure = None
+        for match in _ADDRESS.finditer(servers.rpartition("@")[2]):
+            try:
+                with socket.create_connection((match[1] or match[2], int(match[3])), self._call_s) as peer:
+                    own_address: str = peer.getsockname()[0]
+                    peer.shutdown(socket.SHUT_WR)
+                    peer.recv(1)
+                return own_address
+            except (OSError, ValueError, OverflowError) as error:
+                failure = ConnectionError(f"{self._url}: its {role} at {match[0]} does not answer ({error})")
+        if failure is not None:
+            raise failure
+        return None
+
+
+def _name(key: bytes) -> str:
+    return _PREFIX + key.hex()
+
+
+def _address(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
