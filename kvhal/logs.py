@@ -1,26 +1,71 @@
 """Shows kvhal's log in programs that do not configure logging themselves."""
 
+import functools
 import logging
 import os
+from logging.handlers import RotatingFileHandler
 
+from kvhal.config.peers import logs as peer_logs
+from kvhal.config.settings import LEVEL_VARIABLE, log_once
 from kvhal.errors import SetupError
 
-LEVEL_VARIABLE = "KVHAL_LOG_LEVEL"
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_FORMAT = ("%(levelname)s %(asctime)s kvhal: %(message)s", "%m-%d %H:%M:%S")
+_FILE_BYTES = 5 << 20
+_OLD_FILES = 9
+
+
+class _DefaultLevel(int):
+    """Told apart from a level that the program chose, which a later default must not replace."""
+
+
+class _LogFile(RotatingFileHandler):
+    pass
 
 
 def show_logs(default_level: str) -> None:
-    """Log to standard error, unless the program has its own handler."""
+    """Log to standard error, unless the program has its own handler, and to a peer's log folder."""
     logger = logging.getLogger("kvhal")
-    chosen = os.environ.get(LEVEL_VARIABLE, "").strip().upper()
-    if chosen and chosen not in _LEVELS:
-        raise SetupError(f"{LEVEL_VARIABLE} is {chosen!r}; use one of {', '.join(_LEVELS)}")
-    if chosen or logger.level == logging.NOTSET:
-        logger.setLevel(chosen or default_level)
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
-        handler.setFormatter(
-            logging.Formatter("%(levelname)s %(asctime)s kvhal: %(message)s", "%m-%d %H:%M:%S")
-        )
+        handler.setFormatter(logging.Formatter(*_FORMAT))
         logger.addHandler(handler)
         logger.propagate = False  # A root handler added later must not print each line again.
+    if chosen := _chosen_level():
+        logger.setLevel(chosen)
+    elif logger.level == logging.NOTSET or isinstance(logger.level, _DefaultLevel):
+        logger.setLevel(_DefaultLevel(getattr(logging, default_level)))
+    _add_file(logger, os.getpid())
+
+
+def _chosen_level() -> str | None:
+    for variable in (LEVEL_VARIABLE, *peer_logs.LEVEL_VARIABLES):
+        if text := os.environ.get(variable, "").strip().upper():
+            if (level := peer_logs.LEVEL_NAMES.get(text, text)) in _LEVELS:
+                return level
+            complaint = f"{variable} is {text!r}; use one of {', '.join(_LEVELS)}"
+            if variable == LEVEL_VARIABLE:
+                raise SetupError(complaint)
+            log_once(f"no effect: {complaint}")
+    return None
+
+
+@functools.cache
+def _add_file(logger: logging.Logger, process: int) -> None:
+    """One for each process, since rotating a shared file loses lines. It is made with its first line."""
+    for inherited in [handler for handler in logger.handlers if isinstance(handler, _LogFile)]:
+        logger.removeHandler(inherited)
+    try:
+        if (folder := peer_logs.folder()) is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise ValueError("it cannot be written")
+    except (OSError, ValueError) as error:
+        logger.warning("%s has no effect (%s); give a writable folder", peer_logs.FOLDER_VARIABLE, error)
+        return
+    handler = _LogFile(
+        folder / f"kvhal-{process}.log", "a", _FILE_BYTES, _OLD_FILES, "utf-8", True, "backslashreplace"
+    )
+    handler.setFormatter(logging.Formatter(*_FORMAT))
+    logger.addHandler(handler)

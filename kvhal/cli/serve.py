@@ -6,7 +6,8 @@ import logging
 import signal
 import threading
 
-from kvhal.config import load_settings
+from kvhal.config.peers import lmcache_server, ports
+from kvhal.config.settings import resolve
 from kvhal.errors import SetupError
 from kvhal.logs import show_logs
 
@@ -31,13 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--http-port", type=int, help="serve /healthz, /metrics and /status (default: no port)"
     )
     parser.add_argument("--http-host", default="127.0.0.1", help="the address for that port (%(default)s)")
+    lmcache_server.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     given = {key: value for key in _SETTINGS if (value := getattr(arguments, key)) is not None}
-    settings = load_settings(given, "the flags")
+    resolved = resolve(given, "the flags", peer_flags=lmcache_server.given_flags(arguments))
+    resolved.log_notes()
+    settings = resolved.settings
     if settings.server is None:
         raise SetupError("there is no socket to listen at; give --server, such as --server /run/kvhal/socket")
+    port = ports.port_of(settings.server)
+    if port and arguments.group is not None:
+        raise SetupError("--group cannot share a port's socket, whose folder is private; give --server")
     from kvhal.service.server import Sidecar
     from kvhal.service.status import StatusServer
 
@@ -47,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         signal.signal(number, lambda *_: stop.set())
     with contextlib.ExitStack() as stack:
         sidecar = stack.enter_context(contextlib.closing(Sidecar(settings.server, settings, arguments.group)))
+        if port:
+            log.info('Engines need "lmcache.mp.port": %d in kv_connector_extra_config to use it', port)
         if arguments.http_port is not None:
             status = StatusServer(sidecar, arguments.http_host, arguments.http_port)
             stack.callback(status.close)

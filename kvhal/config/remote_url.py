@@ -16,7 +16,7 @@ class RemoteUrl:
     """`scheme://user:password@host:port,host:port/path?name=value`. It prints without login or options."""
 
     def __init__(self, value: object) -> None:
-        if not (match := _URL.fullmatch(values.text(value).strip())):
+        if not (match := _URL.fullmatch(text := values.text(value).strip())):
             raise ValueError("it must be a URL, such as valkey://host:6379 or mooncake://host:50051")
         scheme, login, hosts, path, query = match.groups("")
         self.scheme = scheme.lower()
@@ -25,10 +25,15 @@ class RemoteUrl:
         self.addresses = [_address(host) for host in hosts.split(",")] if hosts else []
         self.path = unquote(path.removeprefix("/"))
         pairs = [pair.partition("=") for pair in query.split("&") if pair]
-        self.options = {name: unquote(text) for name, _, text in pairs}
+        self.options = {name: unquote(option) for name, _, option in pairs}
         if len(self.options) != len(pairs) or not all(sign for _, sign, _ in pairs):
             raise ValueError("write each option once, as ?name=value&name=value")
         self._shown = f"{self.scheme}://{'***@' if login else ''}{hosts}"
+        self._text = text
+
+    def with_secrets(self) -> str:
+        """Only for a settings file that the user asks for."""
+        return self._text
 
     def refusal(self, cause: str) -> SetupError:
         """For a tier to raise. The cause must not quote the URL."""
@@ -42,7 +47,7 @@ class RemoteUrl:
         return self._shown
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteUrl) and vars(self) == vars(other)
+        return isinstance(other, RemoteUrl) and vars(self) | {"_text": ""} == vars(other) | {"_text": ""}
 
     def __hash__(self) -> int:
         return hash(self._shown)

@@ -1,8 +1,8 @@
-"""The settings. Later sources win: the file, then the environment, then arguments."""
+"""The settings. Later sources win: peers' settings, the file, the environment, then arguments."""
 
-import difflib
+import functools
+import logging
 import os
-import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from kvhal.config import peers, values
 from kvhal.config.remote_url import RemoteUrl
-from kvhal.config.yaml_file import read_mapping
+from kvhal.config.wording import named, nearest, printable, shown
+from kvhal.config.yaml_file import SettingsFile, read_file
 from kvhal.errors import SetupError
-from kvhal.logs import LEVEL_VARIABLE
+
+log = logging.getLogger(__name__)
 
 PREFIX = "KVHAL_"
 FILE_VARIABLE = "KVHAL_CONFIG_FILE"
-_HIDDEN = "(not shown: it may hold a password)"
+LEVEL_VARIABLE = "KVHAL_LOG_LEVEL"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ class Given(NamedTuple):
     """What a relative path starts from."""
 
 
+class Resolved(NamedTuple):
+    settings: Settings
+    cleared: Mapping[str, str]
+    """The settings that were given as empty, and where: that also overrides a peer's value."""
+    notes: list[str]
+    """What a peer's settings do not do here, or do differently."""
+
+    def log_notes(self) -> None:
+        for note in self.notes:
+            log_once(note)
+
+
 def _plain(reader: Callable[[object], object]) -> Callable[[object, Path], object]:
     return lambda value, _folder: reader(value)
 
@@ -76,67 +90,75 @@ READERS: Mapping[str, Callable[[object, Path], object]] = {
 
 def load_settings(arguments: Mapping[str, object] | None = None, source: str = "the arguments") -> Settings:
     """Raises `SetupError` for an unknown key or a bad value. An empty or null value means the default."""
-    chosen: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    given = (Given(key, value, source, Path()) for key, value in (arguments or {}).items())
-    ours = [*_from_file(), *_from_environment(), *given]
-    own = {setting.key for setting in ours}
-    for key, value, origin, folder in (*_from_peers(), *ours):
-        if key not in READERS:
-            raise SetupError(f"{_shown(key)} in {origin} is not a setting; {_suggestion(key)}")
-        if value is None or (isinstance(value, str) and not value.strip()):
-            chosen.pop(key, None)
-            sources.pop(key, None)
-            continue
-        try:
-            chosen[key], sources[key] = READERS[key](value, folder), origin
-        except ValueError as error:
-            shown = _HIDDEN if key == "remote_url" else _shown(value)
-            raise SetupError(f"{key} in {origin} is {shown}: {error}") from None
-    if "disk_size" in chosen and "disk_path" not in chosen:
+    resolved = resolve(arguments or {}, source)
+    resolved.log_notes()
+    return resolved.settings
+
+
+def resolve(
+    arguments: Mapping[str, object],
+    source: str,
+    *,
+    file: SettingsFile | None = None,
+    peer_flags: Mapping[str, object] | None = None,
+) -> Resolved:
+    """`file`, kvhal's or a peer's, takes the place of the one that a variable would name."""
+    foreign = peers.Inputs(arguments, source, file, peer_flags or {}, READERS)
+    ours = (
+        *_from_file(None if foreign.has_file else file),
+        *_from_environment(),
+        *(Given(key, value, source, Path()) for key, value in arguments.items() if not foreign.has(key)),
+    )
+    own = {given.key: (_read(given), given.source) for given in ours}
+    translation = foreign.translate(own)
+    chosen = {key: pair for key, pair in (translation.settings | own).items() if pair[0] is not None}
+    fields: dict[str, Any] = {key: value for key, (value, _) in chosen.items()}
+    sources = {key: origin for key, (_, origin) in chosen.items()}
+    if "disk_size" in fields and "disk_path" not in fields:
         raise SetupError(
             f"disk_size is set in {sources['disk_size']} but disk_path is not; set both, or neither"
         )
-    if chosen.get("transfer_mode") == "server" and "server" not in chosen and "transfer_mode" in own:
+    if fields.get("transfer_mode") == "server" and "server" not in fields:
         raise SetupError(
             f"transfer_mode is server in {sources['transfer_mode']}, but no sidecar is named; set server to "
             "its socket"
         )
-    return Settings(**chosen, sources=sources)
+    cleared = {key: origin for key, (value, origin) in own.items() if value is None}
+    return Resolved(Settings(**fields, sources=sources), cleared, translation.notes)
 
 
-def _from_peers() -> Iterator[Given]:
-    for key, value, variable in peers.from_environment():
-        yield Given(key, value, f"the variable {variable}", Path())
+@functools.lru_cache(maxsize=1024)
+def log_once(note: str) -> None:
+    """A process loads its settings several times."""
+    log.warning("%s", printable(note))
 
 
-def _from_file() -> Iterator[Given]:
-    if name := os.environ.get(FILE_VARIABLE, "").strip():
-        file = Path(os.path.expanduser(name)).absolute()
-        for key, value in read_mapping(file).items():
-            yield Given(key, value, str(file), file.parent)
+def _read(given: Given) -> object:
+    key, value, source, folder = given
+    if key not in READERS:
+        raise SetupError(f"{named(key)!r} in {source} is not a setting; {_suggestion(key)}")
+    try:
+        return None if values.is_blank(value) else READERS[key](value, folder)
+    except ValueError as error:
+        raise SetupError(f"{key} in {source} is {shown(value, key)}: {error}") from None
+
+
+def _from_file(file: SettingsFile | None) -> Iterator[Given]:
+    if file is None and (name := os.environ.get(FILE_VARIABLE, "").strip()):
+        file = read_file(name, FILE_VARIABLE)
+    if file is not None:
+        for key, value in file.content.items():
+            yield Given(key, value, file.name, file.path.parent)
 
 
 def _from_environment() -> Iterator[Given]:
-    for variable, value in sorted(os.environ.items()):
-        if (
-            not variable.startswith(PREFIX)
-            or variable in (FILE_VARIABLE, LEVEL_VARIABLE)
-            or not value.strip()
-        ):
-            continue
-        key = variable.removeprefix(PREFIX).lower()
-        # Kubernetes sets KVHAL_PORT, KVHAL_SERVICE_HOST and more for a service that is named kvhal.
-        if key not in READERS and {"port", "service"} & set(key.split("_")):
-            continue
-        yield Given(key, value, f"the variable {variable}", Path())
-
-
-def _shown(value: object) -> str:
-    """A URL may be given for the wrong key, or as part of a mistyped one."""
-    return _HIDDEN if any(sign in repr(value) for sign in ("://", "@")) else reprlib.repr(value)
+    for key, variable, value in values.variables(PREFIX, READERS):
+        if variable not in (FILE_VARIABLE, LEVEL_VARIABLE):
+            yield Given(key, value, f"the variable {variable}", Path())
 
 
 def _suggestion(key: object) -> str:
-    nearest = difflib.get_close_matches(str(key)[:100].lower(), READERS, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(READERS)}"
+    if advice := peers.advice_for(key):
+        return advice
+    match = nearest(key, READERS)
+    return f"did you mean {match}?" if match else f"the settings are {', '.join(READERS)}"

@@ -3,9 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
+
+from kvhal.config.wording import named
 
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*)")
 _SIZE_UNITS = {"b": 1} | {
@@ -25,11 +27,27 @@ _TIME_UNITS_MS = {
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+NOTHING = ("none", "null", "false", "off", "no")
+"""What people write for a path or an address that they do not want."""
 _LARGEST_SIZE = 1 << 60
 _LONGEST_TIME_S = 86_400
 _MOST_TOKENS = 1 << 20
 _LONGEST_TEXT = 1024
 _LONGEST_SOCKET_PATH = 107
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def variables(prefix: str, known_keys: Container[str]) -> Iterator[tuple[str, str, str]]:
+    """The key, the name and the value of each variable with this prefix that is not empty."""
+    for variable, value in sorted(os.environ.items()):
+        key = variable.removeprefix(prefix).lower()
+        # Kubernetes sets KVHAL_PORT, KVHAL_SERVICE_HOST and more for a service that is named kvhal.
+        of_a_service = key not in known_keys and {"port", "service"} & set(key.split("_"))
+        if variable.startswith(prefix) and value.strip() and not of_a_service:
+            yield key, variable, value
 
 
 def size(value: object) -> int:
@@ -40,6 +58,13 @@ def size(value: object) -> int:
     if not 1 <= (size_bytes := int(number * _SIZE_UNITS[unit])) <= _LARGEST_SIZE:
         raise ValueError("it must be from 1 B to 1024 PiB")
     return size_bytes
+
+
+def spell_size(size_bytes: int) -> str:
+    """Exactly, as `size` reads it."""
+    units = ("B", "KB", "KiB", "MB", "MiB", "GB", "GiB", "TB", "TiB")
+    unit = next(unit for unit in reversed(units) if size_bytes % _SIZE_UNITS[unit.lower()] == 0)
+    return f"{size_bytes // _SIZE_UNITS[unit.lower()]}{unit}"
 
 
 def duration(value: object) -> float:
@@ -86,11 +111,15 @@ def path(value: object, base: Path) -> Path:
         raise ValueError("it names a home folder that does not exist; give the full path")
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", expanded):
         raise ValueError("it is a URL; give a path")
+    if expanded.lower() in NOTHING:
+        raise ValueError(f"leave it empty to have none, or write ./{expanded} for a path of that name")
     try:
         os.fsencode(expanded)
+        return Path(os.path.abspath(base / expanded))
     except UnicodeEncodeError:
         raise ValueError("this locale cannot spell it as a file name; set LC_ALL=C.UTF-8") from None
-    return Path(os.path.abspath(base / expanded))
+    except FileNotFoundError:
+        raise ValueError("the working folder is gone; give the full path") from None
 
 
 def folders(value: object, base: Path) -> tuple[Path, ...]:
@@ -115,6 +144,19 @@ def socket_path(value: object, base: Path) -> Path:
     return result
 
 
+def mapping(value: object) -> dict[str, object]:
+    """In a variable or a flag, a map is JSON."""
+    if isinstance(value, str):
+        try:
+            is_off = value.strip().lower() in NOTHING
+            value = {} if is_off else json.loads(value, object_pairs_hook=_each_key_once)
+        except (json.JSONDecodeError, RecursionError):
+            raise ValueError('it must be a map; as text, write JSON such as {"key": "value"}') from None
+    if not isinstance(value, Mapping):
+        raise ValueError("it must be a map of keys and values")
+    return {str(key): item for key, item in value.items()}
+
+
 def one_of(*choices: str) -> Callable[[object], str]:
     def read(value: object) -> str:
         if (choice := word(value)) not in choices:
@@ -130,6 +172,15 @@ def format_size(size_bytes: float) -> str:
             break
         size_bytes /= 1024
     return f"{size_bytes:.4g} {unit}"
+
+
+def _each_key_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    content: dict[str, object] = {}
+    for key, value in pairs:
+        if key in content:
+            raise ValueError(f"{named(key)} is set a second time; keep one")
+        content[key] = value
+    return content
 
 
 def _quantity(value: object, example: str) -> tuple[Decimal, str]:

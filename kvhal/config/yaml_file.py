@@ -2,9 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
+from kvhal.config import values
+from kvhal.config.wording import named, printable, shown
 from kvhal.errors import SetupError
 
 LARGEST_FILE_BYTES = 1 << 20
@@ -14,13 +17,33 @@ _DEEPEST = 16
 _NO_BREAK_SPACE = re.compile(rb"^[ \t]*\w+(:\xc2\xa0|\xc2\xa0:)", re.MULTILINE)
 
 
-def read_mapping(file: Path) -> dict[str, object]:
-    """Values are text, None, lists and mappings. UTF-8 and, with a byte-order mark, UTF-16 are read."""
+class SettingsFile(NamedTuple):
+    path: Path
+    content: dict[str, object]
+    """Values are text, None, lists and mappings."""
+
+    @property
+    def name(self) -> str:
+        return printable(self.path)
+
+
+def read_file(name: object, named_by: str) -> SettingsFile:
+    """UTF-8 and, with a byte-order mark, UTF-16 are read."""
     try:
-        with open(file, "rb") as stream:
+        path = values.path(name, Path())
+    except ValueError as error:
+        raise SetupError(f"{named_by} is {shown(name)}: {error}") from None
+    try:
+        with open(path, "rb") as stream:
             data = stream.read(LARGEST_FILE_BYTES + 1)
     except OSError as error:
-        raise SetupError(f"cannot read the settings file {file}: {error.strerror}; check the path") from None
+        raise SetupError(
+            f"cannot read the settings file {printable(path)}: {error.strerror}; check {named_by}"
+        ) from None
+    return SettingsFile(path, _parse(data, printable(path)))
+
+
+def _parse(data: bytes, file: str) -> dict[str, object]:
     if len(data) > LARGEST_FILE_BYTES:
         raise SetupError(f"{file} is over 1 MiB, which no settings file needs; check the path")
     if pasted := _NO_BREAK_SPACE.search(data):
@@ -33,6 +56,7 @@ def read_mapping(file: Path) -> dict[str, object]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        cause = re.sub(r"(alias|anchor|handle) '.*?'", r"\1", cause)  # A password may start with * or &.
         raise SetupError(f"{file}{line}: {cause}; write one `key: value` on each line") from None
     except yaml.YAMLError:
         raise SetupError(f"{file} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
@@ -69,11 +93,19 @@ def _convert(node: yaml.Node, values_left: list[int], depth: int) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [_convert(item, values_left, depth + 1) for item in node.value]
     mapping: dict[str, object] = {}
+    merged: dict[str, object] = {}
     for key, value in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
             raise ValueError(f"the key on line {line} is not a name; write `key: value`")
         if key.value in mapping:
-            raise ValueError(f"{key.value} is set a second time on line {line}; keep one")
-        mapping[key.value] = _convert(value, values_left, depth + 1)
-    return mapping
+            raise ValueError(f"{named(key.value)} is set a second time on line {line}; keep one")
+        content = _convert(value, values_left, depth + 1)
+        if key.tag != "tag:yaml.org,2002:merge":
+            mapping[key.value] = content
+            continue
+        for other in content if isinstance(content, list) else [content]:
+            if not isinstance(other, dict):
+                raise ValueError(f"the << on line {line} does not name a mapping; write the settings out")
+            merged = other | merged
+    return merged | mapping

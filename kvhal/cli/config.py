@@ -1,0 +1,122 @@
+"""`kvhal config`: the effective settings, and where each came from. It opens no device and no tier."""
+
+import argparse
+import json
+import sys
+from decimal import Decimal
+from importlib import resources
+from importlib.metadata import entry_points
+
+import yaml
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvhal.config import Settings, values
+from kvhal.config.remote_url import RemoteUrl
+from kvhal.config.settings import READERS, Resolved, resolve
+from kvhal.config.wording import printable
+from kvhal.config.yaml_file import read_file
+from kvhal.errors import SetupError
+
+_UNSET = {"memory_size": "fits the host", "disk_size": "fits the disk", "platform": "detected"}
+_UNWRAPPED = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="a file of kvhal's, LMCache's or UCM's, in place of the one that a variable names",
+    )
+    parser.add_argument("--extra-config", metavar="JSON", help="an engine's kv_connector_extra_config")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object, in bytes and seconds")
+    form.add_argument("--yaml", action="store_true", help="print a settings file, with any password in it")
+    form.add_argument("--example", action="store_true", help="print a commented settings file to start from")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.example:
+        if arguments.file is not None or arguments.extra_config is not None:
+            raise SetupError("--example reads no settings; to keep it, write `kvhal config --example > FILE`")
+        print(resources.files("kvhal.config").joinpath("example.yaml").read_text("utf-8"), end="")
+        return 0
+    try:
+        extra_config = values.mapping(arguments.extra_config or {})
+    except ValueError as error:
+        raise SetupError(f"--extra-config: {error}") from None
+    file = None if arguments.file is None else read_file(arguments.file, "FILE")
+    resolved = resolve(extra_config, "--extra-config", file=file)
+    _check_scheme(resolved.settings)
+    (_print_json if arguments.json else _print_yaml if arguments.yaml else _print_table)(resolved)
+    return 0
+
+
+def _check_scheme(settings: Settings) -> None:
+    schemes = sorted(entry_points(group="kvhal.tiers").names)
+    if (url := settings.remote_url) and url.scheme.partition("+")[0] not in schemes:
+        raise SetupError(
+            f"remote_url in {settings.sources['remote_url']} is {url}: no installed tier has that scheme; "
+            f"use one of {', '.join(schemes)}"
+        )
+
+
+def _print_table(resolved: Resolved) -> None:
+    settings, sources = resolved.settings, {**resolved.settings.sources, **resolved.cleared}
+    columns = (Column(title, overflow="fold") for title in ("Setting", "Value", "From"))
+    table = Table(*columns, box=None, pad_edge=False)
+    for key in READERS:
+        value = _as_typed(key, getattr(settings, key))
+        words = ", ".join(value) if isinstance(value, list) else value
+        if key.endswith("_size") and value:
+            words = values.format_size(getattr(settings, key))
+        cells = key, words or _UNSET.get(key, "none"), sources.get(key, "default")
+        table.add_row(*(Text(_for_output(cell)) for cell in cells), style=None if key in sources else "dim")
+    Console(width=None if sys.stdout.isatty() else _UNWRAPPED).print(table)
+    for note in resolved.notes:
+        print(_for_output(f"Note: {note}"))
+
+
+def _print_json(resolved: Resolved) -> None:
+    sources = {**resolved.settings.sources, **resolved.cleared}
+    rows = {key: {"value": getattr(resolved.settings, key), "source": sources.get(key)} for key in READERS}
+    print(json.dumps({"settings": rows, "notes": resolved.notes}, default=str))
+
+
+def _print_yaml(resolved: Resolved) -> None:
+    """In ASCII, so that it loads back the same from any terminal's encoding."""
+    settings, sources = resolved.settings, {**resolved.settings.sources, **resolved.cleared}
+    lines = [_comment(f"Note: {note}") for note in resolved.notes]
+    for key in (key for key in READERS if key in sources):
+        value = None if key in resolved.cleared else getattr(settings, key)
+        if isinstance(value, RemoteUrl):
+            if value.password or "@" in "".join(value.options.values()):
+                print("kvhal config: this file holds a password; keep it private", file=sys.stderr)
+            value = value.with_secrets()
+        elif not isinstance(value, bool) and key != "chunk_tokens":
+            value = _as_typed(key, value)
+        lines += _comment(f"From {sources[key]}"), yaml.safe_dump({key: value}, width=_UNWRAPPED).rstrip()
+    print("\n".join(lines) or "# Every setting has its default.")
+
+
+def _as_typed(key: str, value: object) -> str | list[str] | None:
+    if isinstance(value, tuple):
+        return str(value[0]) if len(value) == 1 else [str(path) for path in value]
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{Decimal(repr(value)).normalize():f}s"
+    if isinstance(value, int) and key.endswith("_size"):
+        return values.spell_size(value)
+    return None if value is None else str(value)
+
+
+def _comment(text: str) -> str:
+    return f"# {printable(text).encode('ascii', 'backslashreplace').decode()}"
+
+
+def _for_output(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

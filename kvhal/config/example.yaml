@@ -1,0 +1,35 @@
+# kvhal's settings. Name this file in KVHAL_CONFIG_FILE, and check it with `kvhal config FILE`.
+# Every key may be left out. A variable such as KVHAL_MEMORY_SIZE wins over this file, and vLLM's
+# kv_connector_extra_config over both. Sizes and times need a unit: GB is 10^9 bytes, GiB is 2^30.
+
+# Host memory, in total for an engine's ranks on this host. Default: a quarter of what is available,
+# at most 32 GiB.
+memory_size: 4GiB
+
+# A local or NFS folder, or a list of them, where entries outlive a restart. Default: none.
+# disk_path: /var/cache/kvhal
+# The limit for all those folders together. Default: half of the disk's free space.
+# disk_size: 200GB
+# Bypass the page cache.
+# disk_direct: false
+
+# A Valkey, Redis or Mooncake store that hosts share. Default: none.
+# remote_url: valkey://localhost:6379
+
+# The socket of `kvhal serve`, which then holds the memory and the tiers above. Default: no sidecar.
+# server: /run/kvhal/socket
+# With a sidecar, who copies: worker, which auto means, or server.
+# transfer_mode: auto
+
+# The copy kernel and the backend; `kvhal probe` lists them. Default: the best that is here.
+# transfer: auto
+# platform: cpu
+
+# Only whole chunks are cached.
+# chunk_tokens: 256
+# Also store generated tokens, so that the next turn of a chat hits the last answer.
+# save_decode: false
+# The longest that a request waits on a cache that makes no progress.
+# timeout: 10s
+# Your own part of every key. Change it to leave all earlier entries behind. Default: empty.
+# namespace: prod-a

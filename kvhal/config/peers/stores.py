@@ -1,0 +1,70 @@
+"""Peers give a store's address as many keys; kvhal's is one URL."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from urllib.parse import quote, urlencode
+
+from kvhal.config import values
+from kvhal.config.peers.section import Section, size_in
+from kvhal.config.remote_url import RemoteUrl
+
+MOONCAKE_VARIABLE = "MOONCAKE_CONFIG_PATH"
+OTHER_STORE = "use Valkey, Redis or Mooncake as `remote_url`, or a mounted file system as `disk_path`"
+
+Addresses = Sequence[tuple[str, int | None]]
+
+
+def compose(
+    scheme: str,
+    addresses: Addresses,
+    user: str | None = None,
+    password: str | None = None,
+    path: str | None = None,
+    options: Mapping[str, str] | None = None,
+) -> RemoteUrl:
+    login = f"{quote(user or '', safe='')}:{quote(password or '', safe='')}@" if user or password else ""
+    hosts = ",".join(
+        (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "") for host, port in addresses
+    )
+    query = f"?{urlencode(options, safe=':/,', quote_via=quote)}" if options else ""
+    return RemoteUrl(f"{scheme}://{login}{hosts}{f'/{quote(path)}' if path else ''}{query}")
+
+
+def addresses(value: object) -> Addresses:
+    """Of `host:port,host:port`."""
+    if not re.fullmatch(r"[^/@?#]+", text := values.text(value).replace(" ", "")):
+        raise ValueError("write each address as host:port")
+    return RemoteUrl(f"any://{text}").addresses
+
+
+def mooncake(keys: Section, master: Addresses = ()) -> RemoteUrl:
+    """LMCache, its server and UCM each spell Mooncake's keys in their own way."""
+
+    def first(reader: Callable[[object], object], *names: str) -> object:
+        found = [keys.take(prefix + name, reader) for name in names for prefix in ("mooncake_", "")]
+        return next((value for value in found if value is not None), None)
+
+    for name in ("master_server_address", "master_server_addr", "mooncake_master_server_addr"):
+        master = keys.take(name, addresses) or master
+    if not master and not os.environ.get(MOONCAKE_VARIABLE, "").strip():
+        raise ValueError(f"Mooncake's master is not named; set master_server_address, or {MOONCAKE_VARIABLE}")
+    options = {
+        "local_hostname": first(values.text, "local_hostname"),
+        "metadata_server": first(values.text, "metadata_server"),
+        "protocol": first(values.word, "protocol"),
+        "device_name": first(values.text, "device_name", "rdma_devices"),
+    }
+    for name in ("global_segment_size", "local_buffer_size"):
+        options[name] = first(_size("B"), name) or first(_size("GiB"), f"{name}_gb")
+    return compose("mooncake", master, options={name: str(text) for name, text in options.items() if text})
+
+
+def _size(unit: str) -> Callable[[object], str]:
+    """To Mooncake `4gb` is 4 GiB, and a segment of 0 is a client that lends no memory."""
+
+    def read(value: object) -> str:
+        size_bytes = size_in(unit)(re.sub("([kmgt])b$", r"\1ib", values.word(value)))
+        return values.spell_size(size_bytes) if size_bytes else "0"
+
+    return read

@@ -1,0 +1,99 @@
+"""UCM: its file, or the same keys in `kv_connector_extra_config`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from kvhal.config import values
+from kvhal.config.peers import lmcache, stores
+from kvhal.config.peers.section import Section, Translation, gibibytes, time_in
+from kvhal.config.wording import named
+from kvhal.config.yaml_file import SettingsFile, read_file
+from kvhal.errors import SetupError
+
+FILE_KEY = "UCM_CONFIG_FILE"
+_STAGES_OF = {"ucmnfsstore": {"posix"}, "ucmpcstore": {"posix"}, "ucmmooncakestore": {"mooncake"}}
+_STAGES = {"cache", "posix", "mooncake", "empty"}
+
+
+def is_key(key: object) -> bool:
+    return key == FILE_KEY or str(key).startswith("ucm_")
+
+
+def gather(
+    translation: Translation, file: SettingsFile | None, arguments: Mapping[str, object], source: str
+) -> Section:
+    """As in UCM, a file leaves the other arguments without effect."""
+    inline = {key: value for key, value in arguments.items() if key != FILE_KEY}
+    name = arguments.get(FILE_KEY) if arguments else os.environ.get(FILE_KEY)
+    if file is None and not values.is_blank(name):
+        file = read_file(name, FILE_KEY)
+    keys = Section(translation).add(inline, source)
+    return keys if file is None else Section(translation).add(file.content, file.name)
+
+
+def translate(keys: Section) -> None:
+    keys.take("ucm_sparse_config", _no_sparse_method)
+    connector = keys
+    if keys.has("ucm_connectors"):
+        source = keys.entries["ucm_connectors"].source
+        connector = Section(keys.translation).add(keys.take("ucm_connectors", _only_entry) or {}, source)
+    if not connector.has("ucm_connector_name") and not connector.has("ucm_connector_config"):
+        return
+    if (name := connector.take("ucm_connector_name", _store_name)) is None:
+        raise SetupError(
+            f"{connector.origin('ucm_connector_config')} has no ucm_connector_name beside it; give "
+            "UcmPipelineStore or UcmNfsStore"
+        )
+    store = connector.child("ucm_connector_config", prefix="")
+    origin = connector.origin("ucm_connector_name")
+    if (stages := _STAGES_OF.get(name) or store.take("store_pipeline", _stages)) is None:
+        raise SetupError(f"{origin} is UcmPipelineStore, but it has no store_pipeline; give Cache|Posix")
+    store.give("timeout", "timeout_ms", time_in("ms"))
+    if "cache" in stages:
+        lmcache.give_memory(store, "cache_buffer_capacity_gb")
+    if "posix" in stages:
+        if not store.has("storage_backends") and "disk_path" not in keys.translation.own:
+            raise SetupError(f"{origin} keeps files, but it has no storage_backends; give the folder")
+        store.give("disk_path", "storage_backends", _folders)
+        store.give("disk_size", "posix_capacity_gb", gibibytes)
+        store.give("disk_direct", "io_direct", values.switch)
+    if "mooncake" in stages and "remote_url" not in keys.translation.own:
+        try:
+            keys.translation.settings["remote_url"] = stores.mooncake(store), origin
+        except ValueError as error:
+            raise SetupError(f"{origin}: {error}") from None
+
+
+def _no_sparse_method(value: object) -> None:
+    if methods := values.mapping(value):
+        raise ValueError(
+            f"kvhal has no sparse attention, so {', '.join(map(named, methods))} is refused; remove the key "
+            "to serve with full attention and keep the cache"
+        )
+
+
+def _only_entry(value: object) -> dict[str, object]:
+    if not isinstance(value, list) or len(value) != 1 or not isinstance(value[0], Mapping):
+        raise ValueError("it must be a list of one entry, which starts with `- ucm_connector_name:`")
+    return values.mapping(value[0])
+
+
+def _store_name(value: object) -> str:
+    if (name := values.word(value)) not in (*_STAGES_OF, "ucmpipelinestore"):
+        raise ValueError("kvhal has no such store; give UcmPipelineStore or UcmNfsStore")
+    return name
+
+
+def _stages(value: object) -> set[str]:
+    if not (stages := {stage.strip() for stage in values.word(value).split("|")}) <= _STAGES:
+        raise ValueError(f"kvhal has only the stages Cache, Posix, Mooncake and Empty; {stores.OTHER_STORE}")
+    return stages
+
+
+def _folders(value: object) -> tuple[Path, ...]:
+    if not isinstance(value, list):
+        if "://" in (text := values.text(value)):
+            raise ValueError("it is a URL; mount the share, and give its path")
+        value = [name for name in text.split(":") if name.strip()]
+    return values.folders(value, Path())
