@@ -144,8 +144,8 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """All layers are saved in one copy, after the forward pass."""
 
     def wait_for_save(self) -> None:
-        if isinstance(orders := self._connector_metadata, Orders):
-            self._worker.after_forward(orders)
+        if isinstance(self._connector_metadata, Orders):
+            self._worker.start_saves()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         return self._worker.take_released(), self._worker.take_loaded().finished
@@ -201,6 +201,11 @@ def _check_engine(config: Any) -> None:
     if getattr(getattr(config, "attention_config", None), "use_non_causal", False):
         raise SetupError(
             "with non-causal attention a prefix's KV depends on what follows; start without KVHalConnector"
+        )
+    if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
+        raise SetupError(
+            "this model's pooling needs every token of a prompt to be computed, so a hit is of no use to it; "
+            "start without KVHalConnector"
         )
 
 

@@ -35,6 +35,28 @@ class Describer:
         self._started_ns = time.time_ns()
         self._run = secrets.token_hex(16)
         self._adapters: OrderedDict[tuple[int, str, bool], _Adapter] = OrderedDict()
+        self._sources: OrderedDict[int, tuple[str, bool] | None] = OrderedDict()
+        """By adapter id, what vLLM loaded last. None if that cannot be known."""
+
+    def note(self, request: Any) -> None:
+        """On the scheduler's thread, before the request can run."""
+        if lora := request.lora_request:
+            path, in_place = source = _source(lora)
+            known = self._sources.pop(lora.lora_int_id, source)
+            # Unless told to load in place, vLLM goes on with whichever adapter it holds under an id.
+            self._sources[lora.lora_int_id] = source if in_place or (known and known[0] == path) else None
+            if known and self._sources[lora.lora_int_id] is None:
+                log.warning(
+                    "Requests for adapter id %d bypass the cache: it names both %r and %r; give each its own",
+                    *(lora.lora_int_id, known[0], path),
+                )
+            if len(self._sources) > _MOST_ADAPTERS:
+                self._sources.popitem(last=False)
+
+    def displaced(self, request: Any) -> bool:
+        """Whether vLLM may by now run the request with another adapter than the one that it names."""
+        lora = request.lora_request
+        return bool(lora) and self._sources.get(lora.lora_int_id) != _source(lora)
 
     @staticmethod
     def slow(request: Any) -> bool:
@@ -57,7 +79,7 @@ class Describer:
 
     def _adapter(self, lora: Any) -> str | None:
         """vLLM loads an id once and does not say when, so files identify it only if they have not changed."""
-        key = (lora.lora_int_id, lora.lora_path, bool(getattr(lora, "load_inplace", False)))
+        key = (lora.lora_int_id, *_source(lora))
         known = self._adapters.get(key)
         if known and known.identity is None:
             return None
@@ -86,6 +108,10 @@ class Describer:
         if len(self._adapters) > _MOST_ADAPTERS:
             self._adapters.popitem(last=False)
         return known.identity
+
+
+def _source(lora: Any) -> tuple[str, bool]:
+    return lora.lora_path, bool(getattr(lora, "load_inplace", False))
 
 
 def _versions(files: list[Path]) -> list[tuple[str, int, int]]:

@@ -57,7 +57,7 @@ class Tracked:
 
 class Searcher:
     def __init__(self, index: Index, chunk_tokens: int, lookahead_tokens: int, timeout_s: float) -> None:
-        self._epoch = ""
+        self.epoch = ""
         self._index = index
         self._chunk_tokens = chunk_tokens
         self._lookahead_tokens = lookahead_tokens
@@ -69,7 +69,7 @@ class Searcher:
 
     def new_epoch(self) -> None:
         """From now on, form keys that no engine has formed before."""
-        self._epoch = secrets.token_hex(16)
+        self.epoch = secrets.token_hex(16)
 
     def new_step(self) -> None:
         self._linger_s = _LINGER_S
@@ -77,7 +77,7 @@ class Searcher:
     def hashes(self, tracked: Tracked, tokens: int) -> list[bytes]:
         """Those of the chunks that the request's first `tokens` tokens determine."""
         wanted = max(tokens - self._lookahead_tokens, 0) // self._chunk_tokens
-        if (prompt := tracked.prompt) is None:
+        if (prompt := tracked.prompt) is None or self._describer.displaced(tracked.request):
             return []
         if len(tracked.hashes) < wanted:
             prompt = dataclasses.replace(prompt, tokens=tracked.request.all_token_ids[:tokens])
@@ -126,6 +126,7 @@ class Searcher:
 
     def describe(self, tracked: Tracked) -> "Future[Prompt | None]":
         if tracked.description is None:
+            self._describer.note(tracked.request)
             tracked.description = self._describe(tracked.request)
         return tracked.description
 
@@ -139,7 +140,7 @@ class Searcher:
         return self.hashes(tracked, tokens)[: (tokens - 1) // self._chunk_tokens]
 
     def _describe(self, request: Any) -> "Future[Prompt | None]":
-        epoch = self._epoch
+        epoch = self.epoch
 
         def describe() -> Prompt | None:
             try:

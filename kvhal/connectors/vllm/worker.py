@@ -66,12 +66,16 @@ class Worker:
         self._changes_lock = threading.Lock()
         self._loads: dict[str, tuple[Load, Future[Result]]] = {}
         self._saves: dict[int, Future[Result]] = {}
+        self._unstarted: Orders | None = None
         self._hurry = threading.Event()
         self._released: set[str] = set()
         self._failed_blocks: set[int] = set()
         self.cache.runtime.home.watch(self._note_change)
 
     def begin_step(self, orders: Orders) -> None:
+        # With a drafter, vLLM's first model runner calls `wait_for_save` on the last pipeline stage alone.
+        self.start_saves()
+        self._unstarted = orders
         self._released.update(orders.released)
         if orders.wants_hello:
             self._report.hello = self._hello
@@ -94,11 +98,22 @@ class Worker:
             for job in orders.prefetches:
                 self._shard.run_prefetch(self._own(job), after)
         if not orders.computes:
-            self._start_saves(orders)
+            self.start_saves()
 
-    def after_forward(self, orders: Orders) -> None:
-        if orders.computes:
-            self._start_saves(orders)
+    def start_saves(self) -> None:
+        """Those of the step that began last, once its forward pass is queued."""
+        orders, self._unstarted = self._unstarted, None
+        if orders is None or not orders.saves:
+            return
+        after = self.cache.runtime.device.current_stream().record()
+        for save in orders.saves:
+            future = self._shard.run_store(self._own(save.job), after, self._hurry, _label(save.request_id))
+            if save.job.moves:
+                self._saves[save.number] = future
+        if orders.finish_saves:
+            if wait(self._saves.values(), _STEP_PATIENCE_S).not_done:
+                self._hurry_saves()
+            wait(self._saves.values())
 
     def take_loaded(self) -> Loaded:
         loaded = Loaded(set(), set())
@@ -130,19 +145,6 @@ class Worker:
         with self._changes_lock:
             report, self._report = self._report, RankReport(self._report.rank)
             return None if report == self._report else Reports([report])
-
-    def _start_saves(self, orders: Orders) -> None:
-        if not orders.saves:
-            return
-        after = self.cache.runtime.device.current_stream().record()
-        for save in orders.saves:
-            future = self._shard.run_store(self._own(save.job), after, self._hurry, _label(save.request_id))
-            if save.job.moves:
-                self._saves[save.number] = future
-        if orders.finish_saves:
-            if wait(self._saves.values(), _STEP_PATIENCE_S).not_done:
-                self._hurry_saves()
-            wait(self._saves.values())
 
     def _hurry_saves(self) -> None:
         self._hurry.set()

@@ -97,6 +97,7 @@ class Engine:
         events=False,
         seed=0,
         most_late_steps=0,
+        adjust=lambda config: None,
         **settings,
     ):
         config = copy.deepcopy(_base_config(model_folder, drafts))
@@ -115,6 +116,7 @@ class Engine:
         limits.disable_hybrid_kv_cache_manager = len(groups) == 1
         limits.async_scheduling, limits.max_num_seqs = asynchronous, 8
         limits.max_num_batched_tokens = limits.max_num_scheduled_tokens = step_tokens
+        adjust(config)
         kv_cache_config = _kv_cache_config(groups, blocks, replicas)
 
         self.clock, self._random, self._drafts = Clock(seed, most_late_steps), random.Random(seed), drafts
@@ -139,14 +141,15 @@ class Engine:
         self._depth, self._in_flight = config.max_concurrent_batches, deque()
         self._names, self._sequences, self._positions = itertools.count(), {}, {}
 
-    def add(self, prompt, max_tokens=2, salt=None):
+    def add(self, prompt, max_tokens=2, salt=None, weights="", **fields):
+        """`weights` names what the model really computes with, which the connector is not told."""
         name = f"request-{next(self._names)}"
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
         hasher = get_request_block_hasher(BLOCK, sha256)
-        request = Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher)
+        request = Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher, **fields)
         self._sequences[name] = (
             request,
-            *continue_sequence(prompt, salt, max_tokens + 2 * (self._drafts + 1)),
+            *continue_sequence(prompt, (salt or "") + weights, max_tokens + 2 * (self._drafts + 1)),
         )
         self.scheduler.add_request(request)
         return request

@@ -91,7 +91,7 @@ class LateDevice(SimDevice):
 
 class Rank:
     def __init__(self, config, kv_cache_config, groups, device):
-        self.device, self._groups = device, groups
+        self.device, self._groups, self.calls_wait_for_save = device, groups, True
         self._shard = config.parallel_config.rank // kv_cache_config.kv_tp_replicas
         blocks = kv_cache_config.num_blocks
         # As in vLLM, groups overlay the same bytes: a block id belongs to one of them at a time.
@@ -118,7 +118,8 @@ class Rank:
         ended = compute.record()
         if not step.has_sync_kv_loads:
             connector.start_load_kv(None)
-        connector.wait_for_save()
+        if self.calls_wait_for_save:
+            connector.wait_for_save()
         results = connector.get_transfer_results(step.finished_req_ids)
         output = KVConnectorOutput(
             finished_sending=results.finished_sending,

@@ -144,6 +144,16 @@ def test_ranks_on_hosts_that_share_no_disk(start_engine, tmp_path, monkeypatch):
     assert third.counts["failed_restores.missing"] == 1
 
 
+def test_a_rank_that_is_never_told_to_save_still_saves(start_engine):
+    """With a drafter, vLLM's first model runner calls `wait_for_save` on the last pipeline stage alone."""
+    engine = start_engine(drafts=3, step_tokens=50)
+    engine.ranks[0].calls_wait_for_save = False
+    engine.serve(PROMPT)
+    engine.forget_device_cache()
+    assert engine.serve(PROMPT) == {"memory": 4 * CHUNK}
+    engine.assert_nothing_leaked()
+
+
 def test_many_requests_for_one_prefix_read_it_once(start_engine, tmp_path):
     first = start_engine(disk_path=str(tmp_path), ranks=1)
     first.serve(PROMPT)
