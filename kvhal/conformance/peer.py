@@ -12,7 +12,7 @@ import msgspec
 
 from kvhal.conformance.check import CheckError, describe
 from kvhal.conformance.rig import Rig
-from kvhal.hal import open_device
+from kvhal.hal import HalError, open_device
 
 T = TypeVar("T")
 Side = Callable[[Rig, "Link"], None]
@@ -21,6 +21,8 @@ Side = Callable[[Rig, "Link"], None]
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; from kvhal.conformance import ipc; ipc.serve(int(sys.argv[1]))"
 )
+# Loading torch and a vendor's runtime from a cold disk takes far longer than any wait for the device.
+_START_S = 90.0
 _EXIT_S = 5.0
 
 
@@ -76,15 +78,20 @@ class Peer:
         """Run one side of a conversation in this process and the other in the peer."""
         link = self._link = self._link or self._start()
         self._conversing = True
-        link.connection.settimeout(rig.timeout_s)
+        link.connection.settimeout(max(_START_S, rig.timeout_s))
         try:
             link.send(_Order(there.__name__, rig.device.platform, rig.device.index, rig.timeout_s))
+            link.pause()  # It has opened the device.
+            link.connection.settimeout(rig.timeout_s)
             here(rig, link)
             link.pause()
         except (ConnectionError, TimeoutError) as error:
+            cause = describe(error)
+            if isinstance(error, TimeoutError) and not isinstance(error, HalError):
+                cause = f"the other process was silent for {link.connection.gettimeout():g} s"
             self._output.seek(0)
             last_words = self._output.read().decode(errors="replace").strip().splitlines()[-3:]
-            raise CheckError("; ".join([describe(error), *last_words])) from error
+            raise CheckError("; ".join([cause, *last_words])) from error
         self._conversing = False
 
     def abandon(self) -> None:
@@ -126,6 +133,7 @@ def answer(descriptor: int, sides: Mapping[str, Side]) -> None:
             order = link.receive(_Order)
             try:
                 device = open_device(order.platform, order.index)
+                link.send()
                 with closing(Rig(device, order.timeout_s, order.side)) as rig:
                     sides[order.side](rig, link)
             except Exception as error:  # noqa: BLE001 - the suite's process reports it

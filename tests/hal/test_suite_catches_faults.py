@@ -3,11 +3,14 @@
 import dataclasses
 import sys
 import threading
+from contextlib import closing
 
 import pytest
 import torch
 
-from kvhal.conformance import Outcome, Suite, cases
+from kvhal.conformance import Outcome, Suite, cases, peer
+from kvhal.conformance.check import CheckError
+from kvhal.conformance.rig import Rig
 from kvhal.hal import SKIP, Capability, CopyPlan, Device, Feature, State, Stream
 from kvhal_backends import sim as sim_module
 from kvhal_backends.cpu import CpuDevice, InlineStream, Lane
@@ -298,6 +301,24 @@ def test_a_peer_that_cannot_start_is_a_failure_with_its_last_words(cpu, monkeypa
     [result] = run(cpu, ["ipc.both_processes_see_the_same_bytes"])
     assert result.outcome is Outcome.FAILED
     assert "No module named" in result.reason
+
+
+def test_a_peer_may_take_longer_to_start_than_to_answer(cpu, monkeypatch):
+    ready_then_silent = r"""
+import os, sys, time
+time.sleep(0.3)
+os.write(int(sys.argv[1]), b'{"value": null}\n')
+while os.read(int(sys.argv[1]), 4096): pass
+"""
+    monkeypatch.setattr(peer, "_PROGRAM", ready_then_silent)
+    sides = []
+
+    def side(rig, link):
+        sides.append(link)
+
+    with closing(peer.Peer()) as other, pytest.raises(CheckError, match=r"was silent for 0\.05 s"):
+        other.converse(Rig(cpu, 0.05, ""), side, side)
+    assert sides
 
 
 @pytest.mark.parametrize(
