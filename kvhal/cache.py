@@ -1,9 +1,11 @@
 """The cache: host memory and the tiers below it, in this process or a sidecar, for the KV of one device."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
 from types import TracebackType
+from typing import Any, cast
 
 from kvhal.config import Settings, load_settings
 from kvhal.engine.group import Group
@@ -15,8 +17,11 @@ from kvhal.engine.space import Space
 from kvhal.errors import SetupError
 from kvhal.hal import Device, open_device
 from kvhal.service.client import SidecarHome
+from kvhal.service.control import LONGEST_MODEL_NAME
 
-_LONGEST_NAME = 100  # Even with every character escaped, a record's header holds the description.
+# Even with every character escaped, a record's header holds the description.
+_LONGEST_NAME = LONGEST_MODEL_NAME
+_LONGEST_LAYOUT = 80
 
 
 class Cache:
@@ -81,6 +86,8 @@ class Cache:
             }
             words: dict[str, object] = {
                 "model": (name or model)[-_LONGEST_NAME:],
+                "fingerprint": hashlib.sha256(canonical(model)).hexdigest()[:8],
+                "layout": _layout_in_words(group)[:_LONGEST_LAYOUT],
                 "shard": shard[:_LONGEST_NAME],
                 "group": index,
                 "namespace": settings.namespace[:_LONGEST_NAME],
@@ -113,3 +120,11 @@ class Cache:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
+
+
+def _layout_in_words(group: Group) -> str:
+    """Such as `36 tensors with blocks of 2x16x8x128`, with the axes in the order that they have in memory."""
+    tensors = cast("list[list[Any]]", group.layout["tensors"])
+    shapes = dict.fromkeys("x".join(str(size) for _, size in axes) or "1" for _, *axes in tensors)
+    window = f"a window of {group.window_tokens}, " if group.window_tokens else ""
+    return f"{window}{len(tensors)} tensor{'s' * (len(tensors) > 1)} with blocks of {' and '.join(shapes)}"

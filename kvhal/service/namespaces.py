@@ -1,8 +1,8 @@
 """Puts spaces into words, from the descriptions in their records' headers."""
 
 import json
-from collections.abc import Mapping
-from typing import Annotated
+from collections.abc import Collection, Mapping
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -23,20 +23,25 @@ class _Words(msgspec.Struct, frozen=True):
     shard: str = ""
 
 
-def is_model(stored: str | None, asked: str) -> bool:
-    """A folder is the same model with or without a closing slash."""
-    forms = (asked.rstrip("/"), asked.rstrip("/") + "/", asked)
-    return stored in [form[-LONGEST_MODEL_NAME:] for form in forms]
+Named = TypeVar("Named", _Words, Namespace)
+
+
+def of_model(asked: str, rows: Collection[Named]) -> list[Named]:
+    """By fingerprint, or by name; a folder's may end in a slash or not. Other names of the same come too."""
+    names = {form[-LONGEST_MODEL_NAME:] for form in (asked, asked.rstrip("/"), asked.rstrip("/") + "/")}
+    fingerprints = {asked, *(row.fingerprint for row in rows if row.model in names)} - {""}
+    return [row for row in rows if row.model in names or row.fingerprint in fingerprints]
 
 
 def spaces_of(model: str, holdings: Holdings) -> set[bytes]:
-    """Engines may give the same weights different names. They share a space, which any of those names."""
-    return {
-        digest
+    described = [
+        (digest, _read(description))
         for spaces in holdings.values()
         for digest, holding in spaces.items()
-        if any(is_model(_read(text).model, model) for text in holding.descriptions)
-    }
+        for description in holding.descriptions
+    ]
+    chosen = set(of_model(model, [words for _, words in described]))
+    return {digest for digest, words in described if words in chosen}
 
 
 def namespaces_in(holdings: Holdings) -> list[Namespace]:

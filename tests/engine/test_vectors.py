@@ -22,7 +22,7 @@ HASHES = [
     "af98038c35c720e90b937535bd9fb861e5a6db533a3504fecc4314f468c1ea9c",
 ]
 SPACE = "92fb46257e117bf1398ca1414fd0e4b3"
-RECORD_SHA256 = "2e0c5e1031371bd964d2d9b6cdf7e056f2a61c07b89f57034ced5bcd068f2101"
+RECORD_SHA256 = "9d386a552fba09eb71d8d23309fed098ece2ce5e8ac2906cc40e03ce6cc6cea2"
 
 ROOT = rb'["kvhal",1,4,0,"tenant \u00e9","lora"]'
 IDENTITY = (
@@ -31,8 +31,8 @@ IDENTITY = (
     b'"model":"m","namespace":"n","shard":"s"}'
 )
 DESCRIPTION = (
-    b'{"block_tokens":2,"chunk_tokens":4,"dtypes":["int16"],"group":0,'
-    b'"model":"m","namespace":"n","shard":"s"}'
+    b'{"block_tokens":2,"chunk_tokens":4,"dtypes":["int16"],"fingerprint":"1d576f47","group":0,'
+    b'"layout":"2 tensors with blocks of 2x3","model":"m","namespace":"n","shard":"s"}'
 )
 
 

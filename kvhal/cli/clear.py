@@ -1,0 +1,142 @@
+"""`kvhal clear`: delete kvhal's records, by tier or by model, and say what was out of reach."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+import msgspec
+
+from kvhal.cli.upkeep import (
+    add_common_arguments,
+    count_of,
+    open_console,
+    open_target,
+    plain,
+    settings_from,
+    table,
+)
+from kvhal.errors import SetupError
+from kvhal.service.control import LONGEST_MODEL_NAME, Level, Surveyed, TierCleared, TierState, sendable
+from kvhal.service.namespaces import of_model
+from kvhal.service.target import SIDECAR
+
+_MODELS_NAMED = 10
+_OWN_MEMORY = (
+    "An engine with no sidecar keeps its own memory tier, which no command can reach. It goes on serving "
+    "those records, and writes them back as they are used. Stop such engines before clearing, or restart "
+    "them with a new namespace setting."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser)
+    parser.add_argument(
+        "--tier",
+        action="append",
+        type=str.lower,
+        choices=get_args(Level),
+        help="only this tier; may be repeated (default: all)",
+    )
+    parser.add_argument("--model", help="only this model, by the name or fingerprint that kvhal status shows")
+    parser.add_argument("--yes", action="store_true", help="do not ask first")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, model = settings_from(arguments), arguments.model
+    if model is not None:
+        if not model.strip():
+            raise SetupError("--model is empty; name a model, or leave the flag out to clear them all")
+        model = sendable(model)[-2 * LONGEST_MODEL_NAME :]
+    if not (arguments.yes or (sys.stdin and sys.stdin.isatty())):
+        raise SetupError("there is no terminal to ask on; give --yes to delete without asking")
+    levels: list[Level] = sorted(set(arguments.tier or get_args(Level)))
+    with open_target(settings) as (target, progress):
+        with progress:
+            survey = target.survey()
+        _require_tiers(survey, arguments.tier or ())
+        held = _held(survey, model)
+        chosen = [tier for tier in survey.tiers if tier.level in levels or tier.name == SIDECAR]
+        if not (arguments.yes or _confirmed(chosen, held, model)):
+            print("Nothing was deleted.", file=sys.stderr)
+            return 1
+        with progress:
+            cleared = target.clear(levels, model)
+    notes = list(_out_of_reach(survey, chosen, held))
+    if arguments.json:
+        print(msgspec.json.encode({"tiers": cleared, "not_reached": notes}).decode())
+    else:
+        _show(cleared, notes)
+    return int(any(tier.problem for tier in cleared))
+
+
+def _require_tiers(survey: Surveyed, asked: Sequence[Level]) -> None:
+    if any(tier.name == SIDECAR for tier in survey.tiers):
+        return  # It does not answer, so its tiers are not known.
+    present = [tier.level for tier in survey.tiers]
+    for level in asked:
+        if level == "memory" and level not in present:
+            raise SetupError(f"--tier is memory, but no sidecar is named; give --server. {_OWN_MEMORY}")
+        if level not in present:
+            raise SetupError(f"--tier is {level}, but there is none here; use {' or '.join(present)}")
+
+
+def _held(survey: Surveyed, model: str | None) -> dict[str, int | None]:
+    """By tier, how many records the clear is about, where that is known."""
+    if model is None:
+        return {tier.name: tier.records for tier in survey.tiers}
+    rows = of_model(model, survey.namespaces)
+    complete = not (survey.more_namespaces or any(tier.problem for tier in survey.tiers))
+    if complete and survey.namespaces and not rows:
+        names = list(dict.fromkeys(row.model for row in survey.namespaces if row.model is not None))
+        raise SetupError(
+            f"--model is {model!r}, and no record is of that model. Those stored here include: "
+            f"{', '.join(map(repr, names[:_MODELS_NAMED])) or 'none that can be read'}"
+        )
+    return {
+        tier.name: None if tier.records is None else sum(row.records.get(tier.name, 0) for row in rows)
+        for tier in survey.tiers
+    }
+
+
+def _confirmed(tiers: Sequence[TierState], held: dict[str, int | None], model: str | None) -> bool:
+    console = open_console(stderr=True)
+    rows = (
+        (tier.name, "unknown" if (n := held[tier.name]) is None else f"{n:,}", tier.place) for tier in tiers
+    )
+    console.print(table(("tier", "records", "where"), rows))
+    whose = "every model" if model is None else model
+    console.print(plain(f"Delete these records of {whose}? [y/N] "), end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _out_of_reach(
+    survey: Surveyed, chosen: Sequence[TierState], held: dict[str, int | None]
+) -> Iterator[str]:
+    for tier in survey.tiers:
+        if tier not in chosen and (count := held[tier.name]) != 0:
+            what = "its records" if count is None else count_of(count, "record")
+            yield f"The {tier.name} tier keeps {what}, which refill the cleared tiers as they are used."
+    if survey.engines is None:
+        yield _OWN_MEMORY
+    if any(tier.level != "memory" for tier in chosen):
+        yield (
+            "Any other sidecar or host that uses these tiers keeps copies in its own, and writes them back "
+            "as they are used. Clear each with --server."
+        )
+    yield "A running engine keeps its own prefix cache on the device until it is reset or restarted."
+
+
+def _show(cleared: Sequence[TierCleared], notes: Sequence[str]) -> None:
+    console = open_console()
+    rows = (
+        (tier.name, "NOT cleared" if tier.problem else "cleared", f"{tier.deleted_records:,}", tier.place)
+        for tier in cleared
+    )
+    console.print(table(("tier", "result", "deleted", "where"), rows))
+    for tier in cleared:
+        if tier.problem:
+            console.print(plain(f"Problem with {tier.name}: {tier.problem}"))
+    console.print("\nNot reached:")
+    for note in notes:
+        console.print(plain(f"- {note}"))

@@ -1,0 +1,178 @@
+"""`kvhal status`: what the cache holds, how well it hits, and why it misses. It changes nothing."""
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import msgspec
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+
+from kvhal.cli.upkeep import (
+    add_common_arguments,
+    count_of,
+    open_console,
+    open_target,
+    plain,
+    settings_from,
+    table,
+)
+from kvhal.config import values
+from kvhal.config.values import format_size
+from kvhal.errors import SetupError
+from kvhal.service.control import Namespace, Surveyed, TierState
+from kvhal.service.diagnosis import findings, hit_rates
+from kvhal.service.target import SIDECAR, Target
+
+# A watch rests for at least this many times as long as it looked, so that it never keeps a tier busy.
+_REST_TO_LOOK = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--watch",
+        nargs="?",
+        const="2s",
+        metavar="PAUSE",
+        help="look again after each pause (2s), until Ctrl-C",
+    )
+    mode.add_argument("--check", action="store_true", help="read every record on disk, and verify it")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    if arguments.watch is not None:
+        with contextlib.closing(Target(settings, lambda _working: None)) as target:
+            return _watch(target, _pause_s(arguments.watch), as_json=arguments.json)
+    with open_target(settings) as (target, progress), progress:
+        survey = target.survey(check=arguments.check)
+    if arguments.check and not any(tier.level == "disk" or tier.name == SIDECAR for tier in survey.tiers):
+        raise SetupError("--check verifies a disk tier, and there is none here; give --disk-path")
+    if arguments.json:
+        print(_as_json(survey))
+    else:
+        open_console().print(Group(*_view(survey)))
+    return int(any(tier.problem or tier.damaged_records for tier in survey.tiers))
+
+
+def _pause_s(text: str) -> float:
+    try:
+        return values.duration(text)
+    except ValueError as error:
+        raise SetupError(f"--watch is {text[:100]!r}: {error}") from None
+
+
+def _watch(target: Target, pause_s: float, *, as_json: bool) -> int:
+    console, earlier = open_console(), None
+    with contextlib.ExitStack() as stack:
+        in_place = console.is_terminal and not as_json
+        live = stack.enter_context(Live(console=console, auto_refresh=False)) if in_place else None
+        while True:
+            started = time.monotonic()
+            survey = target.survey()
+            rest_s = max(pause_s, _REST_TO_LOOK * (time.monotonic() - started))
+            view = Group(plain(time.strftime("%H:%M:%S")), *_view(survey, earlier))
+            if live is not None:
+                live.update(view, refresh=True)
+            else:
+                with console.capture() as captured:
+                    console.print(view)
+                try:
+                    print(_as_json(survey) if as_json else captured.get(), flush=True)
+                except BrokenPipeError:  # The reader has had enough. Python would complain again at exit.
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                    return 0
+            earlier = survey.figures
+            time.sleep(rest_s)
+
+
+def _as_json(survey: Surveyed) -> str:
+    rates = None if survey.figures is None else hit_rates(survey.figures)
+    report = msgspec.structs.asdict(survey) | {
+        "hit_rate": None if rates is None else sum(rates.values()),
+        "hit_rate_by_tier": rates,
+        "findings": [finding._asdict() for finding in findings(survey)],
+    }
+    return msgspec.json.encode(report).decode()
+
+
+def _view(survey: Surveyed, earlier: Mapping[str, int] | None = None) -> Iterator[RenderableType]:
+    yield table(("tier", "health", "records", "used", "limit", "where"), map(_tier_row, survey.tiers))
+    for tier in survey.tiers:
+        yield from map(plain, _tier_notes(tier))
+    yield ""
+    if survey.figures is None:
+        yield plain("Hits and misses are counted by a sidecar, or else on each engine's /metrics.")
+    else:
+        yield plain(f"Hit rate: {_rates(survey.figures)}")
+        if earlier is not None:
+            yield plain(f"Since the last look: {_rates(Counter(survey.figures) - Counter(earlier))}")
+    if survey.engines:
+        yield plain(f"Engines: {count_of(len(survey.engines), 'rank')}")
+        for engine in survey.engines:
+            yield _indented(
+                engine.name + (", whose copies the sidecar makes" if engine.shares_memory else "")
+            )
+    if found := list(findings(survey)):
+        yield plain("Why it misses:")
+        yield from (_indented(finding.text) for finding in found)
+    for row in survey.namespaces:
+        yield from _namespace_lines(row)
+    if survey.more_namespaces:
+        yield plain(f"And {count_of(survey.more_namespaces, 'smaller namespace')}.")
+
+
+def _tier_row(tier: TierState) -> list[str]:
+    health = "failing" if tier.problem else "damaged" if tier.damaged_records else "works"
+    records = "-" if tier.records is None else f"{tier.records:,}"
+    sizes = ["-" if size is None else format_size(size) for size in (tier.used_bytes, tier.limit_bytes)]
+    return [tier.name, health, records, *sizes, tier.place]
+
+
+def _tier_notes(tier: TierState) -> Iterator[str]:
+    if tier.problem:
+        yield f"Problem with {tier.name}: {tier.problem}"
+    elif tier.records is None:
+        yield f"The {tier.name} tier cannot be listed."
+    if tier.damaged_records is not None:
+        yield f"Checked {count_of(tier.records or 0, 'record')} on disk: {tier.damaged_records:,} damaged."
+    if tier.damaged_records:
+        yield "None of those is ever served: each is dropped when it is next read. They include:"
+        yield from (f"  {key}.kv" for key in tier.damaged_keys)
+
+
+def _rates(figures: Mapping[str, int]) -> str:
+    if (rates := hit_rates(figures)) is None:
+        return "no tokens were restored or stored"
+    shares = ", ".join(f"{rate:.1%} from {tier}" for tier, rate in rates.items())
+    return f"{sum(rates.values()):.1%} of tokens" + (f" ({shares})" if shares else "")
+
+
+def _namespace_lines(row: Namespace) -> Iterator[RenderableType]:
+    yield ""
+    if row.model is None:
+        yield plain("Records whose headers cannot be read")
+    else:
+        labels = [
+            row.fingerprint and f"fingerprint {row.fingerprint}",
+            row.namespace and f"namespace {row.namespace}",
+        ]
+        yield plain(", ".join([f"Model {row.model}", *filter(None, labels)]))
+        facts = [" and ".join(row.dtypes), row.layout, f"chunks of {row.chunk_tokens} tokens"]
+        yield _indented(", ".join([*filter(None, facts), count_of(row.shards, "shard")]))
+    held = (
+        f"{tier}: {count_of(count, 'record')}, {format_size(row.used_bytes[tier])}"
+        for tier, count in row.records.items()
+    )
+    yield _indented("; ".join(held))
+
+
+def _indented(text: str) -> Padding:
+    return Padding(plain(text), (0, 0, 0, 2), expand=False)

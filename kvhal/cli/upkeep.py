@@ -1,0 +1,116 @@
+"""What `kvhal status` and `kvhal clear` share: their flags, their progress line and their tables."""
+
+import argparse
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvhal.config import Settings, load_settings
+from kvhal.errors import SetupError
+from kvhal.service.control import Working
+from kvhal.service.target import Target
+
+_PLACES = {
+    "server": "a sidecar's socket",
+    "disk_path": "a disk tier's folder",
+    "remote_url": "a remote store",
+}
+_PLAIN_PROGRESS_S = 5.0
+_PIPE_COLUMNS = 1000
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    places = parser.add_argument_group(
+        "what to work on", "Any of these replaces all three settings, so that only what is named is touched."
+    )
+    for key, meaning in _PLACES.items():
+        places.add_argument(f"--{key.replace('_', '-')}", help=meaning)
+    parser.add_argument("--timeout", help="the longest wait on a tier that makes no progress, such as 10s")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    named = {key: value for key in _PLACES if (value := getattr(arguments, key)) is not None}
+    if "server" in named and len(named) > 1:
+        raise SetupError("a sidecar knows its own tiers; give --server alone, or name the tiers without it")
+    if blank := [key for key, value in named.items() if not value.strip()]:
+        raise SetupError(f"--{blank[0].replace('_', '-')} is empty; name {_PLACES[blank[0]]}")
+    timeout = {} if arguments.timeout is None else {"timeout": arguments.timeout}
+    settings = load_settings({**named, **timeout}, "the flags")
+    if named:
+        settings = dataclasses.replace(
+            settings,
+            server=settings.server if "server" in named else None,
+            disk_path=settings.disk_path if "disk_path" in named else (),
+            disk_size=None,  # It may be another folder's.
+            remote_url=settings.remote_url if "remote_url" in named else None,
+        )
+    if not settings.shares_entries:
+        raise SetupError(
+            "the settings name no sidecar, folder or store; give --server, --disk-path or --remote-url. An "
+            "engine with none of these keeps its records in its own memory, where no command can reach them: "
+            "read its /metrics, and restart it to empty it"
+        )
+    return settings
+
+
+class ProgressLine:
+    """On standard error: one line that is rewritten on a terminal, else a line every few seconds."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._spinner = self._console.status("")
+        self._said_at = time.monotonic()
+
+    def show(self, working: Working) -> None:
+        text = plain(f"{working.step.capitalize()}: {working.records:,} records")
+        if self._console.is_terminal:
+            self._spinner.update(text)
+            self._spinner.start()
+        elif time.monotonic() - self._said_at >= _PLAIN_PROGRESS_S:
+            self._said_at = time.monotonic()
+            self._console.print(text)
+
+    def __enter__(self) -> None:
+        self._said_at = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._spinner.stop()
+
+
+@contextlib.contextmanager
+def open_target(settings: Settings) -> Iterator[tuple[Target, ProgressLine]]:
+    progress = ProgressLine()
+    with contextlib.closing(Target(settings, progress.show)) as target:
+        yield target, progress
+
+
+def open_console(*, stderr: bool = False) -> Console:
+    """Lines that go to a pipe are not wrapped, so that they can be searched."""
+    console = Console(stderr=stderr)
+    if not console.is_terminal:
+        console.width = _PIPE_COLUMNS
+    return console
+
+
+def plain(text: str) -> Text:
+    """Names come from users and from records, so neither markup nor control characters take effect."""
+    return Text("".join(char if char.isprintable() else "?" for char in text))
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    made = Table(box=None, pad_edge=False)
+    for head in heads:
+        made.add_column(plain(head), overflow="fold")
+    for row in rows:
+        made.add_row(*map(plain, row))
+    return made
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
