@@ -14,12 +14,16 @@ from contextlib import suppress
 from ctypes import byref, c_uint64, c_void_p
 from typing import Any, ClassVar, NamedTuple
 
+import torch
+
 from kvhal.hal import DeviceError, DeviceInfo, Evidence, Feature, UnavailableError
 from kvhal_backends.accelerator import Accelerator
 from kvhal_backends.library import Library, StatusError
 
 _MAPPED, _PINNED = 0x2, 0x10000000
 _UNSUPPORTED = 207000
+# ACL's NCHW, NHWC, ND and NCDHW. The other formats are tiled, and torch's operators convert them.
+_PLAIN_FORMATS = (0, 1, 2, 30)
 
 
 class _Family(NamedTuple):
@@ -61,6 +65,16 @@ class AscendDevice(Accelerator):
         count = super().count()
         _family(cls._load_api().get_device_name(0))
         return count
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        if not super().owns(tensor):
+            return False
+        if (form := importlib.import_module(self.plugin).get_npu_format(tensor)) not in _PLAIN_FORMATS:
+            raise UnavailableError(
+                f"{self} cannot copy a tensor in the format {form!s}, as its strides do not say where its "
+                "bytes are; allocate it in the format ND"
+            )
+        return True
 
     def flush(self, native: Any) -> None:
         self.raw_stream(native)

@@ -111,6 +111,7 @@ class Device(ABC):
         raise UnavailableError(f"the {self.platform} backend has no driver to call")
 
     def owns(self, tensor: torch.Tensor) -> bool:
+        """Raises `UnavailableError` for a tensor that is here, but in a form that no copy can take."""
         return tensor.device == self.torch_device
 
     @abstractmethod

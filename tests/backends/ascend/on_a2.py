@@ -6,8 +6,20 @@ from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
 
 import pytest
 import torch
+import torch_npu
 
-from kvhal.hal import Capability, Copier, DeviceError, Feature, State, UnavailableError, load_kernel
+from kvhal import Cache, Group
+from kvhal.hal import (
+    Capability,
+    Copier,
+    CopyPlan,
+    DeviceError,
+    Direction,
+    Feature,
+    State,
+    UnavailableError,
+    load_kernel,
+)
 from kvhal_backends import ascend
 from kvhal_backends.library import Library
 from tests.backends.paged import layers
@@ -51,6 +63,30 @@ def test_a_missing_driver_is_named(backend, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.npu, "is_available", lambda: False)
     with pytest.raises(UnavailableError, match=r"there is no Ascend driver .*libascend_hal"):
         backend.count()
+
+
+def test_a_tiled_tensor_is_refused_by_name(device):
+    def tensor(form, shape=(4, 2, 32, 32)):
+        return torch_npu.empty_with_format(
+            shape, dtype=torch.float16, device=device.torch_device, acl_format=form
+        )
+
+    assert all(device.owns(tensor(2, (2,) * axes)) for axes in range(1, 7))
+    torch.npu.config.allow_internal_format = True
+    try:
+        tiled = tensor(29)
+    finally:
+        torch.npu.config.allow_internal_format = False
+    group, host, stream = Group([tiled], 32), device.allocate_host(tiled.nbytes), device.create_stream()
+    with Cache(device, memory_size="1MiB") as cache:
+        for use in (
+            lambda: cache.attach([group], model="model"),
+            lambda: Copier(device).copy(CopyPlan(Direction.TO_HOST, group.table, [0], host), stream),
+            lambda: stream.copy(host.tensor, tiled),
+            lambda: device.export_memory(tiled),
+        ):
+            with pytest.raises(UnavailableError, match="in the format FRACTAL_NZ"):
+                use()
 
 
 def read_directly_after_a_torch_copy(device, stream):
