@@ -8,7 +8,15 @@ from tests.backends.launch import run_tests
 def test_on_the_fake_device():
     shared = ("on_any_conformance.py", "on_any_device.py", "on_any_ipc.py", "on_python_device.py")
     environment = {**fakes.musa(), "LMCACHE_MUSA_NATIVE_KV_TRANSFER": "1"}
-    run_tests(environment, "musa", *shared, "on_any_kernels.py", "musa/on_musa.py", "musa/on_aiter.py")
+    run_tests(
+        environment,
+        "musa",
+        *shared,
+        "on_any_kernels.py",
+        "on_any_measurement.py",
+        "musa/on_musa.py",
+        "musa/on_aiter.py",
+    )
 
 
 def test_on_an_older_release():
