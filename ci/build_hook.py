@@ -15,6 +15,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # Each PLATFORM, and the extra whose packages it adds. No index has torch_musa.
 EXTRAS = {"cpu": None, "cuda": "cuda", "musa": None, "ascend": "ascend", "ascend-a3": "ascend"}
+ELF_MACHINES = {62: "linux_x86_64", 183: "linux_aarch64"}
 
 
 class PlatformBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -43,10 +44,26 @@ class PlatformBuildHook(BuildHookInterface):  # type: ignore[type-arg]
                 build_data["force_include"][str(library)] = f"{package.name}/{library.name}"
                 build_data["pure_python"] = False
                 # The libraries are linked to no Python, so one wheel serves them all.
-                build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+                build_data["tag"] = f"py3-none-{platform_tag(libraries)}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
+
+
+def platform_tag(libraries: list[Path]) -> str:
+    """Read from the libraries, so that a cross compiler in CC is all that a cross build needs."""
+    own = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+    tags = {
+        library.name: ELF_MACHINES.get(int.from_bytes(library.read_bytes()[18:20], "little"), own)
+        for library in libraries
+    }
+    tag, *others = set(tags.values())
+    if others:
+        raise ValueError(
+            f"CC and CUDACXX build for different processors ({tags}); name two that agree, or a PLATFORM "
+            "other than cuda"
+        )
+    return tag
 
 
 def replace_atomically(target: Path, source: Path) -> None:

@@ -22,11 +22,13 @@ EM_AARCH64 = 183
 def library(tmp_path_factory):
     """As the build hook compiles it, but with warnings as errors."""
     folder = tmp_path_factory.mktemp("aarch64")
-    settings = {"CC": f"{COMPILER} -Wall -Wextra -Werror", "_PYTHON_HOST_PLATFORM": "linux-aarch64"}
+    settings = {"CC": f"{COMPILER} -Wall -Wextra -Werror", "PLATFORM": "cpu"}
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
     subprocess.run(build, cwd=ROOT, env=os.environ | settings, check=True)
     (wheel,) = folder.glob("kvhal-*-py3-none-linux_aarch64.whl")
     with zipfile.ZipFile(wheel) as archive:
+        about = next(name for name in archive.namelist() if name.endswith(".dist-info/WHEEL"))
+        assert b"\nTag: py3-none-linux_aarch64\n" in archive.read(about)
         return Path(archive.extract("kvhal_kernels/libhost_copy.so", folder))
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.install.machine import ROOT, Machine, run
@@ -13,6 +15,14 @@ def checkout(tmp_path_factory):
     run(*git, "checkout-index", "--all", cwd=folder)
     run(*git, "commit", "--no-verify", "--message=The working tree", cwd=folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def distributions(checkout, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout, cwd=folder)
+    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
 
 
 @pytest.fixture

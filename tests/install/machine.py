@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +26,24 @@ def build_wheel(checkout, folder, status=0, **variables):
     command = (sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder)
     ended = run(*command, cwd=checkout, status=status, **variables)
     return ended.stderr if status else next(folder.glob("*.whl"))
+
+
+def script_nvcc(folder, *codes):
+    """It knows those GPUs, and writes its arguments in place of a library."""
+    (path := folder / "nvcc").write_text(
+        f'#!/bin/sh\n[ "$1" != --list-gpu-code ] || exec echo {" ".join(codes)}\n'
+        'all="$*"; while [ "$1" != -o ]; do shift; done; echo "$all" >"$2"\n'
+    )
+    path.chmod(0o755)
+    return path
+
+
+def empty_wheel(folder, name, version):
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        about = f"{name}-{version}.dist-info"
+        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{about}/RECORD", "")
 
 
 class Machine:

@@ -5,10 +5,18 @@ from importlib.metadata import PathDistribution
 
 import pytest
 
-from tests.install.machine import ROOT, build_wheel, run
+from tests.install.machine import ROOT, build_wheel, run, script_nvcc
 
 SOURCES = ROOT / "kernels/kvhal_kernels/csrc"
-EVERYWHERE = {"msgspec>=0.18", "packaging", "pyyaml>=6", "rich>=13", "torch", "xxhash>=3"}
+EVERYWHERE = {
+    "msgspec>=0.18",
+    "packaging",
+    "prometheus-client>=0.18",
+    "pyyaml>=6",
+    "rich>=13",
+    "torch",
+    "xxhash>=3",
+}
 
 
 class Wheel:
@@ -26,16 +34,6 @@ class Wheel:
 
 def libraries(*patterns):
     return {f"lib{source.stem}.so" for pattern in patterns for source in SOURCES.glob(pattern)}
-
-
-def script_nvcc(folder, *codes):
-    """It knows those GPUs, and writes its arguments in place of a library."""
-    (path := folder / "nvcc").write_text(
-        f'#!/bin/sh\n[ "$1" != --list-gpu-code ] || exec echo {" ".join(codes)}\n'
-        'all="$*"; while [ "$1" != -o ]; do shift; done; echo "$all" >"$2"\n'
-    )
-    path.chmod(0o755)
-    return path
 
 
 @pytest.fixture(autouse=True)
@@ -112,3 +110,18 @@ def test_an_unusable_nvcc_costs_only_its_own_library(checkout, tmp_path, nvcc, r
     wheel = Wheel(build_wheel(checkout, tmp_path, PLATFORM="cuda", CUDACXX=nvcc))
     assert wheel.libraries == libraries("*.c")
     assert reason in wheel.why_no_cuda()
+
+
+def test_compilers_for_different_processors_stop_the_build(checkout, tmp_path):
+    def compiler(name, elf_machine):
+        (tmp_path / f"{name}.so").write_bytes(bytes(18) + elf_machine.to_bytes(2, "little"))
+        (path := tmp_path / name).write_text(
+            '#!/bin/sh\n[ "$1" != --list-gpu-code ] || exec echo sm_80\n'
+            'while [ "$1" != -o ]; do shift; done; cp "$0.so" "$2"\n'
+        )
+        path.chmod(0o755)
+        return path
+
+    compilers = {"CC": compiler("arm", 183), "CUDACXX": compiler("x86", 62)}
+    shown = build_wheel(checkout, tmp_path, status=1, PLATFORM="cuda", **compilers)
+    assert "CC and CUDACXX build for different processors" in shown

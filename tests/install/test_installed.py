@@ -1,24 +1,17 @@
 """kvhal as users get it, run outside any checkout."""
 
-import sys
+import platform
+import struct
 import tarfile
 import zipfile
 from importlib.metadata import version
 
 import pytest
 
-from tests.install.machine import run
+from tests.install.machine import empty_wheel, run
 
 OFFLINE = ("--no-index", "--no-build-isolation")
 ON_THE_CPU = {"platform": "cpu", "kernel": "native"}
-
-
-@pytest.fixture(scope="module")
-def distributions(checkout, tmp_path_factory):
-    """The sdist, and the wheel that is built from it."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout, cwd=folder)
-    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +20,25 @@ def on_the_cpu(monkeypatch):
 
 
 def test_the_sdist_has_the_true_version_and_nothing_built(distributions):
-    sdist, wheel = distributions
+    sdist, _ = distributions
     name = f"kvhal-{version('kvhal')}"
     assert sdist.name == f"{name}.tar.gz"
-    assert wheel.name.startswith(f"{name}-py3-none-linux_")
     with tarfile.open(sdist) as archive:
         assert f"\nVersion: {version('kvhal')}\n" in archive.extractfile(f"{name}/PKG-INFO").read().decode()
         assert [member for member in archive.getnames() if member.endswith((".so", ".pyc"))] == []
+        wanted = ("LICENSE", "CONTRIBUTING.md", "deploy/cuda.Dockerfile", "examples/offline.py")
+        assert {f"{name}/{file}" for file in wanted} <= set(archive.getnames())
+
+
+def test_its_wheel_has_this_processors_kernel_and_the_licence(distributions):
+    _, wheel = distributions
+    name = f"kvhal-{version('kvhal')}"
+    assert wheel.name == f"{name}-py3-none-linux_{platform.machine()}.whl"
+    with zipfile.ZipFile(wheel) as archive:
+        (machine,) = struct.unpack_from("<H", archive.read("kvhal_kernels/libhost_copy.so"), 18)
+        assert machine == {"x86_64": 62, "aarch64": 183}[platform.machine()]
+        assert b"\nLicense-Expression: Apache-2.0\n" in archive.read(f"{name}.dist-info/METADATA")
+        assert b"Apache License" in archive.read(f"{name}.dist-info/licenses/LICENSE")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -65,12 +70,7 @@ def test_with_no_native_code_and_no_preferred_device(machine, checkout):
 
 
 def test_with_no_compiler_and_a_platform_that_needs_a_package(machine, checkout, tmp_path, monkeypatch):
-    with zipfile.ZipFile(tmp_path / "torch_npu-99-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(
-            "torch_npu-99.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch-npu\nVersion: 99\n"
-        )
-        wheel.writestr("torch_npu-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr("torch_npu-99.dist-info/RECORD", "")
+    empty_wheel(tmp_path, "torch_npu", 99)
     monkeypatch.delenv("CC", raising=False)
     machine.install(*OFFLINE, "--find-links", tmp_path, checkout, PATH=tmp_path, PLATFORM="ascend-a3")
     assert (machine.packages / "torch_npu-99.dist-info").exists()

@@ -1,0 +1,15 @@
+# vLLM and kvhal for NVIDIA GPUs, on x86-64 or aarch64. The base has gcc and nvcc. See docs/containers.md.
+ARG BASE_TAG=v0.32.0
+ARG BASE_IMAGE=vllm/vllm-openai:${BASE_TAG}
+FROM ${BASE_IMAGE}
+
+ARG PLATFORM=cuda
+ARG EXTRAS=valkey
+# A wheel in dist/, to install in place of the source.
+ARG WHEEL=""
+COPY . /opt/kvhal
+RUN python3 /opt/kvhal/deploy/install.py --wheel "${WHEEL}" --extras "${EXTRAS}"
+
+# The base can run only `vllm serve`, and this image runs the sidecar too.
+ENTRYPOINT []
+CMD ["kvhal", "probe"]
