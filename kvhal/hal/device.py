@@ -13,7 +13,7 @@ import torch
 
 from kvhal.hal.capability import Capability, Evidence, Feature
 from kvhal.hal.errors import DeviceError, UnavailableError
-from kvhal.hal.host import HostMemory, Segment, map_anonymous, prefault
+from kvhal.hal.host import HostMemory, Segment, map_anonymous, prefault, withhold_from_children
 from kvhal.hal.ipc import EventHandle, MemoryHandle, Token
 from kvhal.hal.stream import Event, Stream
 
@@ -134,7 +134,10 @@ class Device(ABC):
         mapping = map_anonymous(size_bytes)
         self._place_near(mapping)
         prefault(mapping)
-        return self.register_host(mapping, segment_bytes=segment_bytes)
+        memory = self.register_host(mapping, segment_bytes=segment_bytes)
+        if memory.pinned:
+            withhold_from_children(mapping)
+        return memory
 
     def register_host(self, mapping: mmap.mmap, *, segment_bytes: int | None = None) -> HostMemory:
         """Pin a writable mapping, in segments. If the driver refuses, log why and leave it pageable.

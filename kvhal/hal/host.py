@@ -11,6 +11,8 @@ import torch
 
 from kvhal.hal.errors import OutOfMemoryError
 
+_MADV_WIPEONFORK = 18
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -83,6 +85,16 @@ def map_anonymous(size_bytes: int) -> mmap.mmap:
     with contextlib.suppress(OSError):  # A kernel without huge pages refuses the hint.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
+
+
+def withhold_from_children(mapping: mmap.mmap) -> None:
+    """A forked child gets zeros in place of an anonymous mapping's bytes.
+
+    Otherwise a fork copies every pinned page or, on an older Linux, this process's next write moves it to a
+    new page while the device keeps the old one.
+    """
+    with contextlib.suppress(OSError):  # Linux before 4.14, and some sandboxes.
+        mapping.madvise(_MADV_WIPEONFORK)
 
 
 def prefault(mapping: mmap.mmap) -> None:

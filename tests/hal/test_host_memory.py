@@ -1,4 +1,5 @@
 import mmap
+import os
 import resource
 
 import pytest
@@ -86,3 +87,14 @@ def test_other_bad_requests_are_refused(device):
             device.allocate_host(PAGE, segment_bytes=segment_bytes)
     with pytest.raises(OutOfMemoryError, match="cannot map"):
         device.allocate_host(1 << 60)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("name", "inherited"), [("sim", 0), ("cpu", 7)])
+def test_a_forked_child_shares_no_pinned_page(request, name, inherited):
+    host = request.getfixturevalue(name).allocate_host(1)
+    host.view[0] = 7
+    if (child := os.fork()) == 0:
+        os._exit(host.view[0])
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == inherited
+    assert (host.view[0], host.pinned) == (7, not inherited)
