@@ -32,6 +32,7 @@ from tests.tiny_models import VOCABULARY
 
 FULL = (Layers((8, 8)),)
 HYBRID = (Layers((8, 8)), Layers((8, 8), window=40))
+RECURRENT = (Layers((8, 8)), Layers((8, 8), recurrent=True))
 CHUNK = 32
 PATIENCE_S = 60
 
@@ -68,7 +69,14 @@ def _kv_cache_config(groups, blocks, replicas):
         by_layer = {}
         for layer, size in enumerate(group.token_bytes):
             shape = {"block_size": BLOCK, "num_kv_heads": 1, "dtype": torch.uint8}
-            if group.window:
+            if group.recurrent:
+                spec = specs.MambaSpec(
+                    block_size=BLOCK,
+                    shapes=((BLOCK * size,),),
+                    dtypes=(torch.uint8,),
+                    mamba_cache_mode="align",
+                )
+            elif group.window:
                 spec = specs.SlidingWindowSpec(**shape, head_size=size // 2, sliding_window=group.window)
             else:
                 spec = specs.MLAAttentionSpec(**shape, head_size=size)
@@ -112,6 +120,8 @@ class Engine:
         config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = ranks
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = BLOCK, blocks
         config.cache_config.enable_prefix_caching = prefix_caching
+        if any(group.recurrent for group in groups):
+            config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", BLOCK
         limits = config.scheduler_config
         limits.disable_hybrid_kv_cache_manager = len(groups) == 1
         limits.async_scheduling, limits.max_num_seqs = asynchronous, 8

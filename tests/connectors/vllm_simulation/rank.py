@@ -28,6 +28,8 @@ class Layers:
 
     token_bytes: tuple[int, ...]
     window: int | None = None
+    recurrent: bool = False
+    """A block then holds one state: that after the last token computed in it."""
 
 
 @dataclass(frozen=True)
@@ -146,18 +148,30 @@ class Rank:
         for number, (group, layers, table) in enumerate(
             zip(self._groups, self._layers, work.tables, strict=True)
         ):
+            if group.recurrent:
+                self._advance_state(number, layers, table, work)
+                continue
             first = max(work.start - group.window + 1, 0) if group.window else 0
             positions = np.arange(first, end + work.rejected)
             slots = np.stack([np.asarray(table)[positions // BLOCK], positions % BLOCK])
             read = work.start - first
             old, new, rubbish = (tuple(part) for part in np.split(slots, [read, end - first], axis=1))
             for layer, memory in enumerate(layers):
-                columns = np.arange(memory.shape[2], dtype=np.int32) * 7919 + (
-                    ((self._shard * 4 + number) * 128 + layer) << 20
-                )
-                expected = work.states[first:end, None] ^ columns
+                expected = work.states[first:end, None] ^ self._pattern(number, layer, memory)
                 if not np.array_equal(found := memory[old], expected[:read]):
                     position = first + int((found != expected[:read]).any(axis=1).argmax())
                     raise WrongBytesError(f"wrong bytes at token {position} of group {number}, layer {layer}")
                 memory[new] = expected[read:]
                 memory[rubbish] = -1
+
+    def _advance_state(self, number, layers, table, work):
+        before, last = work.start - 1, work.start + work.accepted - 1
+        for layer, memory in enumerate(layers):
+            pattern = self._pattern(number, layer, memory)
+            if work.start and (memory[table[before // BLOCK]] != work.states[before] ^ pattern).any():
+                raise WrongBytesError(f"wrong bytes in the state at token {before}, layer {layer}")
+            memory[table[last // BLOCK]] = work.states[last] ^ pattern
+
+    def _pattern(self, number, layer, memory):
+        own = ((self._shard * 4 + number) * 128 + layer) << 20
+        return np.arange(memory.shape[2], dtype=np.int32) * 7919 + own

@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from kvhal import SetupError
 from kvhal.tiers.disk import DiskTier
-from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, continue_sequence
+from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECURRENT, continue_sequence
 from tests.tiny_models import random_prompt
 
 PROMPT = random_prompt(0, 4 * CHUNK + 5)
@@ -30,6 +30,18 @@ def test_the_last_token_is_always_computed(start_engine, groups, extra, hit_chun
     assert engine.serve(prompt) == {}
     engine.forget_device_cache()
     assert engine.serve(prompt) == {"memory": hit_chunks * CHUNK}
+
+
+def test_recurrent_states_are_saved_while_later_steps_are_in_flight(start_engine):
+    """The CPU backend has no async scheduling, so no real engine shows this. A chunk is one block here."""
+    engine = start_engine(groups=RECURRENT, step_tokens=50, most_late_steps=40, memory_size="4MiB")
+    prompts = [random_prompt(length, length) for length in (63, 65, 97, 130)]
+    for prompt in prompts:
+        engine.add(prompt, max_tokens=20)
+    engine.forget_device_cache()
+    hits = [engine.serve(prompt) for prompt in prompts]
+    assert hits == [{"memory": tokens} for tokens in (48, 64, 96, 128)]
+    engine.assert_nothing_leaked()
 
 
 def test_only_the_window_of_a_sliding_window_group_is_loaded(start_engine):
