@@ -111,6 +111,8 @@ def path(value: object, base: Path) -> Path:
         raise ValueError("it names a home folder that does not exist; give the full path")
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", expanded):
         raise ValueError("it is a URL; give a path")
+    if expanded.startswith(tuple("\u201c\u201d\u201e\u2018\u2019\"'")):
+        raise ValueError("it starts with a quotation mark that is part of the value; leave the marks out")
     if expanded.lower() in NOTHING:
         raise ValueError(f"leave it empty to have none, or write ./{expanded} for a path of that name")
     try:

@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _HIDDEN = "(not shown: it may hold a password)"
 _SECRET_KEY = re.compile("password|username|url|extra_config|adapter|metadata_server|master_server", re.I)
@@ -11,7 +11,9 @@ _SECRET_KEY = re.compile("password|username|url|extra_config|adapter|metadata_se
 
 def shown(value: object, key: str = "") -> str:
     """A URL may be given for the wrong key, or as part of a mistyped one; a map may hold anything."""
-    if _SECRET_KEY.search(key) or re.search(r"://|@|\{", repr(value)):
+    if isinstance(value, Mapping | list | tuple):
+        return "a map" if isinstance(value, Mapping) else "a list"
+    if _SECRET_KEY.search(key) or re.search(r"(?<!file)://|@|\{", repr(value)):
         return _HIDDEN
     return reprlib.repr(value)
 

@@ -14,7 +14,13 @@ LARGEST_FILE_BYTES = 1 << 20
 _MOST_VALUES = 10_000
 _DEEPEST = 16
 # Text pasted from a web page has them, and YAML then blames the next line.
-_NO_BREAK_SPACE = re.compile(rb"^[ \t]*\w+(:\xc2\xa0|\xc2\xa0:)", re.MULTILINE)
+_NO_BREAK_SPACE = re.compile(rb"^[ \t-]*(\w+(:\xc2\xa0|\xc2\xa0:)|\xc2\xa0)", re.MULTILINE)
+_FIXES = {
+    r"character '\t'": "indent and separate with spaces, not tabs",
+    "character '`'": "remove the ``` lines that came with the pasted text",
+    "scanning an a": "put a value that starts with * or & in quotes",
+    "undefined alias": "put a value that starts with * in quotes",
+}
 
 
 class SettingsFile(NamedTuple):
@@ -48,7 +54,7 @@ def _parse(data: bytes, file: str) -> dict[str, object]:
         raise SetupError(f"{file} is over 1 MiB, which no settings file needs; check the path")
     if pasted := _NO_BREAK_SPACE.search(data):
         number = data.count(b"\n", 0, pasted.start()) + 1
-        raise SetupError(f"{file}, line {number}: there is a no-break space by the ':'; type a plain space")
+        raise SetupError(f"{file}, line {number}: there is a no-break space; type a plain space")
     try:
         _check_size(data)
         root = yaml.compose(data, Loader=yaml.SafeLoader)
@@ -57,10 +63,13 @@ def _parse(data: bytes, file: str) -> dict[str, object]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         cause = re.sub(r"(alias|anchor|handle) '.*?'", r"\1", cause)  # A password may start with * or &.
-        raise SetupError(f"{file}{line}: {cause}; write one `key: value` on each line") from None
+        fix = next(
+            (fix for sign, fix in _FIXES.items() if sign in cause), "write one `key: value` on each line"
+        )
+        raise SetupError(f"{file}{line}: {cause}; {fix}") from None
     except yaml.YAMLError:
         raise SetupError(f"{file} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:  # PyYAML lets both out for a \U escape that is too high.
         raise SetupError(f"{file}: {error}") from None
     if content is not None and not isinstance(content, dict):
         raise SetupError(

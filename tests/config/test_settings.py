@@ -13,15 +13,6 @@ PAGE = (Path(__file__).parents[2] / "docs/settings.md").read_text()
 SAMPLE = "# café\nmemory_size: 8GiB\ndisk_path: /var/caché\nnamespace: 010\n"
 
 
-@pytest.fixture
-def use_file(tmp_path, monkeypatch):
-    def use_file(content):
-        (tmp_path / "kvhal.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        monkeypatch.setenv("KVHAL_CONFIG_FILE", str(tmp_path / "kvhal.yaml"))
-
-    return use_file
-
-
 def test_arguments_win_over_variables_and_those_over_the_file(use_file, monkeypatch, tmp_path):
     use_file("chunk_tokens: 1\ntimeout: 1s\nnamespace: file\ntransfer: torch\nsave_decode: yes\n")
     for name, value in {"TIMEOUT": "2s", "NAMESPACE": "variable", "SAVE_DECODE": ""}.items():
@@ -39,7 +30,11 @@ def test_arguments_win_over_variables_and_those_over_the_file(use_file, monkeypa
 @pytest.mark.parametrize(
     ("key", "value", "expected"),
     [
-        *(("memory_size", text, 8 << 30) for text in ("8GiB", "8 gib", "8Gi", "8G", " 8192MiB ")),
+        *(("memory_size", text, 8 << 30) for text in ("8GiB", "8 gib", "8Gi", "8g", " 8192MiB ")),
+        ("memory_size", "8 GB", 8 * 10**9),
+        ("memory_size", "0.5 GiB", 1 << 29),
+        ("transfer_mode", "WORKER", "worker"),
+        ("disk_path", "/off", (Path("/off"),)),
         ("memory_size", "500 MB", 500_000_000),
         ("memory_size", "1.5KiB", 1536),
         ("memory_size", ".5TB", 500_000_000_000),
@@ -73,6 +68,8 @@ def test_values_are_read_as_people_type_them(key, value, expected):
         *(("chunk_tokens", text, "whole number") for text in (0, "2.5", True, "1_000", 10**9)),
         ("save_decode", "maybe", "true or false"),
         *(("namespace", text, "at most 1024") for text in ("x" * 1025, "a\0b")),
+        *(("disk_path", word, "leave it empty") for word in ("None", "off", "false")),
+        *(("disk_path", text, "quotation mark") for text in ("\u201c/kv\u201d", '"/kv"')),
         ("disk_path", "file:///kv", "a URL"),
         ("disk_path", "~no-such-user/kv", "home folder"),
         ("disk_path", "/kv\ud800", "cannot spell it"),
@@ -116,6 +113,8 @@ def test_a_relative_path_starts_where_it_was_written(use_file, monkeypatch, tmp_
     assert load_settings({"disk_path": "kv"}).disk_path == (tmp_path / "work/kv",)
     os.rmdir(tmp_path / "work")
     assert load_settings({"disk_path": "/kv"}).disk_path == (Path("/kv"),)
+    with pytest.raises(SetupError, match="working folder is gone"):
+        load_settings({"disk_path": "kv"})
 
 
 @pytest.mark.parametrize(
@@ -127,6 +126,7 @@ def test_a_relative_path_starts_where_it_was_written(use_file, monkeypatch, tmp_
         pytest.param(SAMPLE.replace("\n", "\r"), id="CR"),
         pytest.param(SAMPLE.encode("utf-16"), id="UTF-16"),
         pytest.param(f"\ufeff{SAMPLE}".encode("utf-16-be"), id="UTF-16 BE"),
+        pytest.param(f"<<: [{{namespace: a, memory_size: 1B}}]\n{SAMPLE}", id="merged"),
         pytest.param(f"---\n{SAMPLE}timeout:\ntransfer: ~\n...", id="markers and nulls"),
         pytest.param('{"memory_size": "8GiB", "disk_path": "/var/caché", "namespace": "010"}', id="JSON"),
     ],
@@ -134,6 +134,12 @@ def test_a_relative_path_starts_where_it_was_written(use_file, monkeypatch, tmp_
 def test_a_file_is_read_however_it_was_saved(use_file, content):
     use_file(content)
     assert load_settings() == Settings(memory_size=8 << 30, disk_path=(Path("/var/caché"),), namespace="010")
+
+
+@pytest.mark.parametrize("text", ["Tie\u0308 Mi\u0302r", "Ti\xeb", "济盗", "👩\u200d🎨", "54 ℃, № 28"])
+def test_text_and_paths_are_kept_as_typed(use_file, text):
+    use_file(f"namespace: {text}\ndisk_path: /{text}\n")
+    assert load_settings() == Settings(disk_path=(Path(f"/{text}"),), namespace=text)
 
 
 @pytest.mark.parametrize("content", ["", "\n\n", "# nothing\n", "---\n", "\ufeff"])
@@ -156,6 +162,15 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         pytest.param(SAMPLE.encode("latin-1"), "save it as UTF-8", id="Latin-1"),
         pytest.param("timeout:1s\n", "a space after ':'", id="no space"),
         pytest.param("#\ntimeout:\xa01s\ntransfer: torch\n", "line 2: .* no-break space", id="pasted"),
+        pytest.param("a:\n  - b:\xa0c\n", "line 2: .* no-break space", id="pasted in a list"),
+        pytest.param("a:\n\xa0\xa0b: c\n", "line 2: .* no-break space", id="pasted indent"),
+        pytest.param("a:\n\tb: c\n", "line 2: .* not tabs", id="tab"),
+        pytest.param("```yaml\ntimeout: 1s\n```\n", "line 1: .* remove the ``` lines", id="fence"),
+        pytest.param("namespace: *a\n", "line 1: .* in quotes", id="star"),
+        pytest.param('namespace: "\\UFFFFFFFF"\n', ": ", id="escape"),
+        pytest.param("<<: 1\n", "does not name a mapping", id="bad merge"),
+        pytest.param("chunk_size: 256\n", "it is LMCache's, so write chunk_tokens", id="LMCache's"),
+        pytest.param("ucm_connectors: []\n", "it is UCM's, so name its file", id="UCM's"),
         pytest.param("- timeout\n", "holds no settings", id="a list"),
         pytest.param("timeout: 1s\n  transfer: torch\n", "line 2", id="indented"),
         pytest.param("timeout: 1s\n---\ntimeout: 2s\n", "line 2", id="two documents"),

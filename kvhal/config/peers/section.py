@@ -143,7 +143,7 @@ gibibytes = size_in("GiB")
 
 def _with_unit(value: object, unit: str) -> str | None:
     if not _NUMBER.fullmatch(text := values.word(value)):
-        if not re.fullmatch(r"[0-9.]+\s*[a-z]+", text):
+        if not re.fullmatch(r"[0-9.]*[0-9]\s*[a-z]+", text):
             raise ValueError(f"it must be a number of {unit}, such as 5 or 0.5")
         return text
     return f"{number:f}{unit}" if (number := Decimal(text.replace("_", ""))) else None

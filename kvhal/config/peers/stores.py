@@ -49,6 +49,8 @@ def mooncake(keys: Section, master: Addresses = ()) -> RemoteUrl:
         master = keys.take(name, addresses) or master
     if not master and not os.environ.get(MOONCAKE_VARIABLE, "").strip():
         raise ValueError(f"Mooncake's master is not named; set master_server_address, or {MOONCAKE_VARIABLE}")
+    if first(values.word, "tenant_id") not in (None, "default"):
+        raise ValueError(f"tenant_id is read only from the file at {MOONCAKE_VARIABLE}; move it there")
     options = {
         "local_hostname": first(values.text, "local_hostname"),
         "metadata_server": first(values.text, "metadata_server"),
@@ -65,6 +67,6 @@ def _size(unit: str) -> Callable[[object], str]:
 
     def read(value: object) -> str:
         size_bytes = size_in(unit)(re.sub("([kmgt])b$", r"\1ib", values.word(value)))
-        return values.spell_size(size_bytes) if size_bytes else "0"
+        return str(size_bytes or 0)
 
     return read

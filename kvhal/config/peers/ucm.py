@@ -29,6 +29,7 @@ def gather(
     if file is None and not values.is_blank(name):
         file = read_file(name, FILE_KEY)
     keys = Section(translation).add(inline, source)
+    keys.asked.add(FILE_KEY)
     return keys if file is None else Section(translation).add(file.content, file.name)
 
 
