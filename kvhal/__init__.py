@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kvhal.engine.group import Group
     from kvhal.engine.keys import Media, Prompt
     from kvhal.engine.shard import Result, Shard
+    from kvhal.engine.tensors import TensorStore as TensorStore
 
 __all__ = ["Cache", "Group", "Media", "Prompt", "Result", "SetupError", "Shard", "fingerprint"]
 
@@ -24,6 +25,7 @@ _MODULES = {
     "Prompt": "engine.keys",
     "Result": "engine.shard",
     "Shard": "engine.shard",
+    "TensorStore": "engine.tensors",
     "fingerprint": "engine.fingerprint",
 }
 

@@ -43,6 +43,11 @@ def seal(record: memoryview, key: bytes, payload_bytes: int, description: bytes)
     record[_CHECKSUM] = xxhash.xxh3_128_digest(record[_CHECKSUM.stop :])
 
 
+def claimed_payload_bytes(record: memoryview) -> int:
+    """What the header says, for a reader that has no size of its own to give `verify`."""
+    return int(_FIELDS.unpack_from(record, _CHECKSUM.stop)[0])
+
+
 def verify(record: memoryview, key: bytes, payload_bytes: int) -> None:
     """Raises `CorruptRecordError` unless every byte is as it was sealed, for this key and size."""
     if len(record) != record_bytes(payload_bytes):
