@@ -4,6 +4,7 @@ Mooncake's client reports failures as negative codes. Its `health_check` calls a
 the outcome of real calls counts.
 """
 
+import atexit
 import contextlib
 import ctypes
 import logging
@@ -58,7 +59,7 @@ class MooncakeTier(Tier):
 
     def __init__(self, url: RemoteUrl, timeout_s: float) -> None:
         self._url, self._config = url, read_config(url)
-        self._call_s = min(timeout_s, _LONGEST_CALL_S)
+        self._timeout_s, self._call_s = timeout_s, min(timeout_s, _LONGEST_CALL_S)
         # The client takes these only from the environment. Its own are 30 s a call and 90 s to join.
         for variable, value in {
             "MC_RPC_TIMEOUT_MS": self._call_s * 1000,
@@ -72,7 +73,7 @@ class MooncakeTier(Tier):
         self._mooncake = import_client("mooncake.store", url, "mooncake", hint)
         self._pool: memoryview | None = None
         self._lends = False
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._store: Any = None
         self._rejoin_at = 0.0
         self._calls = 0
@@ -211,6 +212,7 @@ class MooncakeTier(Tier):
                 raise ConnectionError(f"{self._url} is closed")
             if self._store is None:
                 self._store = self._join()
+                atexit.register(self._leave)
             self._calls += 1
         try:
             yield self._store
@@ -224,6 +226,13 @@ class MooncakeTier(Tier):
         if self._closed and not self._calls and self._store is not None:
             self._store.close()
             self._store = self._pool = None
+            self._lock.notify_all()
+
+    def _leave(self) -> None:
+        """A call that returns while the interpreter is ending aborts the process."""
+        self.close()
+        with self._lock:
+            self._lock.wait_for(lambda: self._store is None, self._timeout_s + 2 * _LONGEST_CALL_S)
 
     def _join(self) -> Any:
         """`setup` holds the interpreter's lock, which stops serving: so only with servers that answer."""

@@ -23,6 +23,7 @@ PART_BYTES = (1 << 20) - 4096
 """With the server's own header, a whole MiB would take the next size of allocation, a quarter larger."""
 LARGEST_RECORD_BYTES = 1000 << 20
 """By default a server drops a client whose command passes 1 GiB."""
+_LONGEST_HEAD_BYTES = len(str(LARGEST_RECORD_BYTES))
 _DEFAULT_PORT = 6379
 _SCHEME = re.compile(r"(valkey|redis)(s?)(\+cluster)?")
 _PREFIX = f"kvhal-v{VERSION}:"
@@ -31,13 +32,13 @@ _NAMES_PER_SCAN = 1000
 _KEYS_PER_BATCH = 256
 # Short, so that an attempt made while the server was away does not delay the next.
 _CONNECT_MS = 2000
+_IN_A_CLUSTER = "the server is part of a Cluster; add +cluster to the scheme"
 _REFUSALS = {
     "WRONGPASS|NOAUTH|Authentication": "the server refused the login; check the user and the password",
-    "NOPERM|no permissions": "the user lacks a permission; docs/tiers.md has the access rule",
+    "NOPERM|(?i:no permissions)": "the user lacks a permission; docs/tiers.md has the access rule",
     "certificate": "the server's certificate is not trusted; name its authority with ?ca_file=PATH",
-    "cluster support disabled": "the server is not a Cluster; leave +cluster out",
-    "(?i)moved": "the server is part of a Cluster; add +cluster to the scheme",
-    "out of range": "the server has no such database; give a lower number",
+    r"(?i)\bmoved": _IN_A_CLUSTER,
+    "switch database": "the server has no such database; give a lower number",
 }
 
 
@@ -57,7 +58,7 @@ class ValkeyTier(Tier):
         if url.user and not url.password:
             raise url.refusal("it has a user and no password; write user:password@ or :password@")
         self._glide = import_client("glide_sync", url, "valkey")
-        self._configuration = self._configure()
+        self._configuration = self._configure(self._cluster)
         self._lock = threading.Lock()
         self._client: Any = None
         self._calls = 0
@@ -69,14 +70,17 @@ class ValkeyTier(Tier):
             with self._connection() as client:
                 client.touch(_names(bytes(KEY_BYTES), 0))
         except ConnectionError as error:
+            answer = str(error.__context__)  # Unmasked: a short password may be part of a word.
             for pattern, cause in _REFUSALS.items():
-                if re.search(pattern, str(error)):
+                if re.search(pattern, answer):
                     raise self._url.refusal(cause) from None
+            if "topology" in answer and self._is_one_server():
+                raise self._url.refusal("the server is not a Cluster; leave +cluster out") from None
             raise
         with contextlib.suppress(ConnectionError), self._connection() as client:  # The user may lack INFO.
             info = str(client.custom_command(["INFO"]))
             if "cluster_enabled:1" in info and not self._cluster:
-                raise self._url.refusal(_REFUSALS["(?i)moved"])
+                raise self._url.refusal(_IN_A_CLUSTER)
             if "maxmemory_policy:allkeys" not in info or "\\nmaxmemory:0" in info:
                 log.warning(
                     "%s will never evict kvhal's records; set its maxmemory, and maxmemory-policy "
@@ -90,18 +94,20 @@ class ValkeyTier(Tier):
         return [key in whole for key in keys]
 
     def read(self, key: bytes, into: memoryview) -> int | None:
+        """A hit takes one command. Those of several threads are pipelined on the one connection."""
+        head, lengths = bytearray(_LONGEST_HEAD_BYTES), None
         with self._connection() as client:
-            (size_bytes,) = _sizes(client, [key])
-            if size_bytes != len(into):
-                return size_bytes
-            parts = _split(into)
             try:
-                lengths = client.mget(_names(key, size_bytes)[1:], buffers=parts)
+                lengths = client.mget(_names(key, len(into)), buffers=[memoryview(head), *_split(into)])
             except self._glide.RequestError as error:
                 if "buffer" not in str(error).lower():
                     raise
-                return size_bytes + 1  # A part is too long, so the record is damaged.
-        return None if None in lengths else sum(map(int, lengths))
+            if lengths is None:  # A value is too long: the record has another size, or is damaged.
+                (size_bytes,) = _sizes(client, [key])
+                return len(into) + 1 if size_bytes == len(into) else size_bytes
+        if (size_bytes := _size(bytes(head[: int(lengths[0] or 0)]))) != len(into):
+            return size_bytes
+        return None if None in lengths else sum(map(int, lengths[1:]))
 
     def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
         if len(record) > LARGEST_RECORD_BYTES:
@@ -151,13 +157,17 @@ class ValkeyTier(Tier):
         """Parts whose head was evicted go too."""
         starts, count = (b"",) if spaces is None else tuple(spaces), 0
         for found in self._scan():
-            if names := [name for key, name in found if key.startswith(starts)]:
+            if doomed := [(key, name) for key, name in found if key.startswith(starts)]:
                 batch = self._batch()
-                for name in names:
+                for _, name in doomed:
                     batch.unlink([name])
                 with self._connection() as client:
-                    removed = zip(names, client.exec(batch, raise_on_error=True), strict=True)
-                count += sum(one for name, one in removed if name.endswith(b"}"))
+                    counts = client.exec(batch, raise_on_error=True)
+                for (key, name), removed in zip(doomed, counts, strict=True):
+                    if removed and name.endswith(b"}"):
+                        count += 1
+                        if self.on_removed is not None:
+                            self.on_removed(key)
         return count
 
     def close(self) -> None:
@@ -224,18 +234,30 @@ class ValkeyTier(Tier):
         if self._closed and not self._calls and self._client is not None:
             self._client.close()
 
-    def _configure(self) -> Any:
+    def _is_one_server(self) -> bool:
+        """The Cluster client fails alike on such a server and on a Cluster that is still forming."""
+        with contextlib.suppress(self._glide.GlideError):
+            client = self._glide.GlideClient.create(self._configure(cluster=False))
+            with contextlib.closing(client):
+                return "cluster_enabled:0" in str(client.custom_command(["INFO"]))
+        return False
+
+    def _configure(self, cluster: bool) -> Any:
         glide, url = self._glide, self._url
+        addresses = url.addresses if cluster else url.addresses[:1]
         advanced = {"connection_timeout": min(self._timeout_ms, _CONNECT_MS), "tls_config": self._trust()}
         common = {
-            "addresses": [glide.NodeAddress(host, port or _DEFAULT_PORT) for host, port in url.addresses],
+            "addresses": [glide.NodeAddress(host, port or _DEFAULT_PORT) for host, port in addresses],
             "use_tls": self._tls,
             "credentials": glide.ServerCredentials(url.password, url.user or None) if url.password else None,
             "request_timeout": self._timeout_ms,
             "reconnect_strategy": glide.BackoffStrategy(num_of_retries=2, factor=100, exponent_base=2),
             "lazy_connect": True,
+            # Version 3 logs in with HELLO. A server that lacks it quotes the command, password and all, and
+            # the library prints such errors itself.
+            "protocol": glide.ProtocolVersion.RESP2,
         }
-        if self._cluster:
+        if cluster:
             return glide.GlideClusterClientConfiguration(
                 advanced_config=glide.AdvancedGlideClusterClientConfiguration(**advanced), **common
             )
@@ -268,7 +290,10 @@ def _split(record: memoryview) -> list[memoryview]:
 
 
 def _sizes(client: Any, keys: Sequence[bytes]) -> list[int | None]:
+    return [_size(head) for head in client.mget([_names(key, 0)[0] for key in keys])]
+
+
+def _size(head: bytes | None) -> int | None:
     """A head that makes no sense counts as none, so the next save replaces it."""
-    heads = client.mget([_names(key, 0)[0] for key in keys])
-    sizes = (int(head) if head and len(head) <= 10 and head.isdigit() else 0 for head in heads)
-    return [size_bytes if 0 < size_bytes <= LARGEST_RECORD_BYTES else None for size_bytes in sizes]
+    size_bytes = int(head) if head and len(head) <= _LONGEST_HEAD_BYTES and head.isdigit() else 0
+    return size_bytes if 0 < size_bytes <= LARGEST_RECORD_BYTES else None

@@ -95,7 +95,10 @@ class Server:
             self.process.wait()
 
     def stop(self):
+        """Returns once every thread has stopped."""
         self.process.send_signal(signal.SIGSTOP)
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
@@ -152,7 +155,10 @@ class Valkey(Server):
             return reply
 
     def _command(self):
-        options = [(f"--{name.replace('_', '-')}", value) for name, value in self._options.items()]
+        options = [
+            (f"--{name.replace('_', '-')}", *(value if isinstance(value, tuple) else [value]))
+            for name, value in self._options.items()
+        ]
         return [_program("valkey-server", "redis-server"), *itertools.chain(*options)]
 
     def _ready(self):

@@ -1,11 +1,15 @@
 import logging
+import re
+import time
 import traceback
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from kvhal import Cache, SetupError
 from kvhal.tiers.contract import check_tier
-from tests.engine.rig import CHUNK, eventually, records_in, tokens_of
+from tests.engine.rig import CHUNK, records_in, tokens_of
 from tests.stores.scenarios import (
     LARGE,
     LARGE_LAYERS,
@@ -19,7 +23,7 @@ from tests.stores.scenarios import (
 from tests.stores.servers import Valkey, ValkeyCluster
 
 PASSWORD = "s3cr3t/with?odd#signs@%20 é"
-ACCESS_RULE = "~kvhal-v1:* +@connection +mget +mset +exists +touch +unlink +getrange +scan +info +cluster|slots"
+MANUAL = Path(__file__).parents[2] / "docs/tiers.md"
 
 
 @pytest.fixture
@@ -56,11 +60,16 @@ def test_a_cluster(cpu, cluster, open_rig):
 
 
 def test_a_cluster_with_tls_and_a_password(cpu, enter):
-    share_a_prompt(cpu, enter(ValkeyCluster(password=PASSWORD, tls=True)).url, "valkey")
+    url = enter(ValkeyCluster(password=PASSWORD, tls=True)).url
+    check_tier(lambda: open_tier(url))
+    share_a_prompt(cpu, url, "valkey")
 
 
-def test_a_user_with_the_documented_rights_and_a_database(cpu, server):
-    server.call("ACL", "SETUSER", "kv", "on", ">a/b@c", *ACCESS_RULE.split())
+def test_a_user_with_the_documented_rights_and_a_database(cpu, server, cluster):
+    (command,) = re.findall("^ACL SETUSER .*", MANUAL.read_text(), re.MULTILINE)
+    for node in (server, *cluster.nodes):
+        node.call(*command.replace("PASSWORD", "a/b@c").split())
+    check_tier(lambda: open_tier(cluster.url.replace("://", "://kv:a/b@c@")))
     url = f"valkey://kv:a/b@c@127.0.0.1:{server.port}/3"
     check_tier(lambda: open_tier(url))
     share_a_prompt(cpu, url, "valkey")
@@ -75,7 +84,9 @@ def test_a_set_up_that_cannot_work_is_refused_without_the_password(
     server.call("ACL", "SETUSER", "kv", "on", ">s3cr3t", "~other:*", "+@all")
     for url, remedy in [
         (locked.url.replace("another", "s3cr3t"), "check the user and the password"),
+        (locked.url.replace("another", "t"), "check the user and the password"),
         (locked.url.replace(":another@", ""), "check the user and the password"),
+        (locked.url.replace("://:another", "+cluster://:s3cr3t"), "check the user and the password"),
         (server.url.replace("://", "://kv:s3cr3t@"), "lacks a permission"),
         (secure.url.partition("?")[0], "ca_file"),
         (secure.url + "x", "PEM certificates"),
@@ -90,6 +101,51 @@ def test_a_set_up_that_cannot_work_is_refused_without_the_password(
     with Cache(cpu, memory_size="1MiB", remote_url=secure.url) as cache:
         assert f"valkeys://***@127.0.0.1:{secure.port}" in caplog.text
         assert "s3cr3t" not in f"{caplog.text} {capfd.readouterr()} {cache.runtime.settings}"
+
+
+def test_a_server_that_quotes_unknown_commands_is_not_given_the_password_in_one(cpu, enter, capfd):
+    server = enter(Valkey(password="s3cr3t", rename_command=("HELLO", "other")))
+    with pytest.raises(OSError, match="s3cr3t"):
+        server.call("HELLO", 3, "AUTH", "default", "s3cr3t")
+    share_a_prompt(cpu, server.url, "valkey")
+    assert "s3cr3t" not in str(capfd.readouterr())
+
+
+def test_a_read_is_one_command_and_a_look_up_two_round_trips(cpu, server, enter):
+    share_a_prompt(cpu, server.url, "valkey")
+    tier = enter(closing(open_tier(server.url)))
+    records = dict(tier.records())
+
+    def counts(work):
+        server.call("CONFIG", "RESETSTAT")
+        work()
+        info = server.call("INFO", "stats", "commandstats").decode()
+        return [int(re.search(rf"{name}(\d+)", info)[1]) for name in ("mget:calls=", "reads_processed:")]
+
+    key, size_bytes = next(iter(records.items()))
+    assert counts(lambda: tier.read(key, memoryview(bytearray(size_bytes))))[0] == 1
+    # 200 commands one at a time would be 200 reads from the socket.
+    commands, socket_reads = counts(lambda: tier.contains(list(records) * 50))
+    assert commands == 1
+    assert socket_reads < 30
+
+
+@pytest.mark.parametrize("kind", ["one server", "a cluster"])
+def test_listing_and_clearing_touch_only_kvhals_records(server, cluster, enter, kind):
+    store, nodes = (server, [server]) if kind == "one server" else (cluster, cluster.nodes)
+    tier = enter(closing(open_tier(store.url)))
+    tier.clear(None)
+    keys = [bytes([number % 2]) * 16 + number.to_bytes(32, "little") for number in range(600)]
+    for key in keys:
+        assert tier.write(key, memoryview(bytes(100)), None)
+    with tier._connection() as client:
+        client.mset({"other": "x", "kvhal-v1:notes": "x"})
+        client.unlink([f"kvhal-v1:{{{keys[0].hex()}}}:0", f"kvhal-v1:{{{keys[1].hex()}}}"])  # As if evicted.
+    assert sorted(tier.records()) == sorted((key, 100) for key in keys[2:])
+    assert tier.clear([keys[1][:16]]) == 299
+    assert sorted(tier.records()) == sorted((key, 100) for key in keys[2::2])
+    assert tier.clear(None) == 300
+    assert sorted(name for node in nodes for name in node.call("KEYS", "*")) == [b"kvhal-v1:notes", b"other"]
 
 
 @pytest.mark.parametrize(
@@ -171,12 +227,12 @@ def test_serving_goes_on_and_hits_resume(cpu, server, cluster, open_rig, kind, f
 @pytest.mark.parametrize("kind", ["one server", "a cluster's node"])
 def test_recovery_does_not_wait_for_a_long_timeout(cpu, server, cluster, open_rig, kind):
     store, node = (server, server) if kind == "one server" else (cluster, cluster.nodes[1])
-    rigs = [open_rig(cpu, remote_url=store.url, timeout="30s") for _ in range(2)]
+    rigs = [open_rig(cpu, remote_url=store.url, timeout="5min") for _ in range(2)]
     node.kill()
     try:
         for rig in rigs:
             rig.store(tokens_of(50, 20))
-        eventually(lambda: all(rig.count("tier_errors.valkey") for rig in rigs))
+        time.sleep(1)  # The saves fail or hang meanwhile, as the library pleases.
     finally:
         node.start()
         cluster.await_ready()

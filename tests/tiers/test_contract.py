@@ -1,8 +1,16 @@
+import errno
+import fcntl
+import mmap
+import os
+
 import pytest
 
+from kvhal.hal import open_device
+from kvhal.tiers import Recency
 from kvhal.tiers.contract import check_tier
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.striped import StripedTier
+from tests.engine.rig import Rig, records_in, tokens_of
 
 SIZE_BYTES = 64 << 20
 
@@ -14,3 +22,32 @@ def test_one_folder(tmp_path, direct):
 
 def test_striped_folders(tmp_path):
     check_tier(lambda: StripedTier([DiskTier(tmp_path / name, SIZE_BYTES) for name in "abc"]))
+
+
+def test_direct_io_is_used_and_falls_back_with_one_warning(tmp_path, monkeypatch, caplog):
+    """The file system's refusal is played here, as only some refuse."""
+    flags, refusing, write = [], False, os.pwritev
+
+    def spy(descriptor, *rest):
+        flags.append(direct := bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT))
+        if direct and refusing:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return write(descriptor, *rest)
+
+    monkeypatch.setattr(os, "pwritev", spy)
+    tier, record = DiskTier(tmp_path, SIZE_BYTES, direct=True), memoryview(mmap.mmap(-1, 8192))
+    for number in range(3):
+        assert tier.write(bytes([number]) * 48, record, Recency(1, 0))
+        refusing = True
+    assert flags == [True, True, False, False]
+    assert caplog.text.count("refuses direct I/O") == 1
+    assert [size_bytes for _, size_bytes in tier.records()] == [8192] * 3
+
+
+def test_a_prompt_is_spread_over_the_folders_in_whatever_order_they_are_named(tmp_path):
+    folders, prompt = [tmp_path / name for name in "abc"], tokens_of(1, 30)
+    with Rig(open_device("cpu"), disk_path=folders, disk_direct=True) as rig:
+        rig.store(prompt)
+    assert all(records_in(folder) for folder in folders)
+    with Rig(open_device("cpu"), disk_path=folders[::-1], disk_direct=True) as rig:
+        assert rig.restore(prompt).tokens_by_tier == {"disk": len(prompt)}

@@ -149,3 +149,23 @@ def test_other_files_are_never_removed_and_do_not_stop_eviction(tier, tmp_path):
 
 def test_a_new_folder_is_private(tier, tmp_path):
     assert stat.S_IMODE((tmp_path / "kvhal-v1").stat().st_mode) & 0o077 == 0
+
+
+def test_clearing_beside_writers_keeps_the_ledger_right_and_spares_other_files(tier, tmp_path, start):
+    write(tier, "dead writer's")
+    (file,) = files(tmp_path)
+    file.rename(f"{file}.draft")
+    writers, cleared = start("distinct", range(2), CAPACITY // 3), 0
+    while any(writer.poll() is None for writer in writers):
+        cleared += tier.clear(None)
+    assert cleared + tier.clear(None) == 2 * (CAPACITY // 3)
+    assert files(tmp_path) == []
+    assert_ledger_is_exact(tmp_path)
+    file.with_name("notes.kv").touch()
+    assert (tier.clear(None), list(tier.records()), len(files(tmp_path))) == (0, [], 1)
+
+
+def test_looking_at_an_absent_folder_does_not_make_it(tmp_path):
+    tier = DiskTier(tmp_path / "absent", None)
+    assert (list(tier.records()), tier.head(key_of(1), 1), tier.clear(None)) == ([], None, 0)
+    assert list(tmp_path.iterdir()) == []
