@@ -30,6 +30,9 @@ METRICS = {
     "pool_leased_bytes": Metric("Bytes of the memory tier that transfers are using", gauge=True),
     "sidecar_pool_bytes": Metric("Size of the sidecar's memory tier, 0 while there is none", gauge=True),
     "tier_healthy": Metric("1 while a tier can be read and written, else 0", "tier", gauge=True),
+    "chunk_tokens": Metric("Tokens in a chunk, after rounding to the engine's blocks", gauge=True),
+    "role_info": Metric("1 for the engine's kv_role", "role", gauge=True),
+    "namespace_info": Metric("1 for the namespace that the engine uses now, else 0", "identity", gauge=True),
 }
 
 

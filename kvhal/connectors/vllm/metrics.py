@@ -1,14 +1,18 @@
 """kvhal's figures in vLLM's log and on its /metrics."""
 
+import hashlib
+import json
 import logging
+import secrets
 from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from prometheus_client import Counter as PrometheusCounter
 from prometheus_client import Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from kvhal.connectors.vllm.messages import RankReport
+from kvhal.connectors.vllm.messages import Hello, RankReport
 from kvhal.stats import METRICS, Stats
 
 log = logging.getLogger(__name__)
@@ -53,11 +57,15 @@ class ConnectorStats(KVConnectorStats):  # type: ignore[misc]
 class Meter:
     """Joins the scheduler's counts with those of the ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, gauges: Callable[[], Mapping[str, int]]) -> None:
+        """`gauges` gives the scheduler's own; it is called in every step."""
         self.stats = Stats()
+        self._gauges = gauges
+        self._namespaces: dict[str, int] = {}
+        self._private = b""
         self._ranks: dict[int, Counter[str]] = {}
         self._timings: dict[str, list[float]] = {}
-        self._own = Counter[str]()
+        self._own: dict[str, int] = {}
         self._sent: dict[str, int] = {}
         self._ranks_changed = False
 
@@ -71,8 +79,25 @@ class Meter:
         if len(timings := self._timings.setdefault(f"{what}_seconds", [])) < _MOST_TIMINGS:
             timings.append(seconds)
 
+    def name_namespace(self, hellos: Iterable[Hello]) -> None:
+        """Two engines can share entries only if the digest that opens this name is the same."""
+        spaces = [space for hello in hellos for space in hello.spaces.values()]
+        digest = hashlib.sha256(b"".join(sorted({space.digest for space in spaces})) + self._private)
+        words = json.loads(spaces[0].description)
+        parts = [words["model"], "+".join(words["dtypes"]), f"chunks of {words['chunk_tokens']}"]
+        parts += [f"namespace {words['namespace']}"] if words["namespace"] else []
+        parts += ["private since a reset"] if self._private else []
+        # A path may hold bytes that are not text, which vLLM could not send on.
+        text = ", ".join(parts).encode(errors="replace").decode()
+        name = f"namespace_info.{digest.hexdigest()[:12]} {text}"
+        self._namespaces = dict.fromkeys(self._namespaces, 0) | {name: 1}
+
+    def note_reset(self) -> None:
+        """Only the first renames the namespace: an engine may reset for ever, and each name is a series."""
+        self._private = self._private or secrets.token_bytes(16)
+
     def totals(self) -> dict[str, int]:
-        totals = dict(self.stats.snapshot())
+        totals = self._own_figures()
         for counts in self._ranks.values():
             for name, count in counts.items():
                 if name.startswith(("tier_healthy", "sidecar_pool_bytes")):
@@ -83,8 +108,8 @@ class Meter:
 
     def take(self) -> ConnectorStats | None:
         """What has changed since the last call."""
-        own = self.stats.snapshot()
-        if not (self._ranks_changed or self._timings) and own.items() == self._own.items():
+        own = self._own_figures()
+        if not (self._ranks_changed or self._timings) and own == self._own:
             return None
         totals, sent = self.totals(), self._sent
         data: dict[str, Any] = {
@@ -95,6 +120,9 @@ class Meter:
         data |= self._timings
         self._sent, self._own, self._timings, self._ranks_changed = totals, own, {}, False
         return ConnectorStats(data=data) if data else None
+
+    def _own_figures(self) -> dict[str, int]:
+        return {**self.stats.snapshot(), **self._gauges(), **self._namespaces}
 
 
 class PrometheusMetrics(KVConnectorPromMetrics):  # type: ignore[misc]

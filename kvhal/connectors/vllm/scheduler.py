@@ -35,7 +35,8 @@ class Scheduler:
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
         self._lookahead_tokens = versions.lookahead_tokens(config)
         self._stops_with_requests = _runs_in_callers_process()
-        self.meter, stamps = Meter(), Stamps()
+        self._role = config.kv_transfer_config.kv_role
+        self.meter, stamps = Meter(self._gauges), Stamps()
         self._index = Index(settings, config.parallel_config.world_size, self.meter.stats)
         self._searcher = Searcher(
             self._index, settings.chunk_tokens, self._lookahead_tokens, settings.timeout
@@ -133,6 +134,8 @@ class Scheduler:
         for report in reports.ranks:
             self._index.update(report)
             self.meter.update(report)
+            if report.hello is not None:
+                self._name_namespace()
             if report.echo == self._awaited_echo:
                 self._awaited_echo = None
             for number, result in report.saves.items():
@@ -163,6 +166,8 @@ class Scheduler:
     def reset(self) -> None:
         """The weights may have changed, so form new keys. Earlier entries stay, for other engines."""
         self._searcher.new_epoch()
+        self.meter.note_reset()
+        self._name_namespace()
         self._tracked.clear()
         self._unsaved.clear()
         self._prefetcher.clear()
@@ -177,6 +182,15 @@ class Scheduler:
     def close(self) -> None:
         self._searcher.close()
         self._index.close()
+
+    def _gauges(self) -> dict[str, int]:
+        # A tier that look-ups pass over serves nothing, however well the workers reach it.
+        health = {f"tier_healthy.{tier.name}": int(tier.readable) for tier in self._index.tiers}
+        return {"chunk_tokens": self._settings.chunk_tokens, f"role_info.{self._role}": 1, **health}
+
+    def _name_namespace(self) -> None:
+        if self._index.complete:
+            self.meter.name_namespace(self._index.hellos.values())
 
     def _track(self, request: Any) -> Tracked:
         if (tracked := self._tracked.get(request.request_id)) is None:

@@ -57,7 +57,7 @@ class Tracked:
 
 class Searcher:
     def __init__(self, index: Index, chunk_tokens: int, lookahead_tokens: int, timeout_s: float) -> None:
-        self.epoch = ""
+        self._epoch = ""
         self._index = index
         self._chunk_tokens = chunk_tokens
         self._lookahead_tokens = lookahead_tokens
@@ -69,7 +69,7 @@ class Searcher:
 
     def new_epoch(self) -> None:
         """From now on, form keys that no engine has formed before."""
-        self.epoch = secrets.token_hex(16)
+        self._epoch = secrets.token_hex(16)
 
     def new_step(self) -> None:
         self._linger_s = _LINGER_S
@@ -140,7 +140,7 @@ class Searcher:
         return self.hashes(tracked, tokens)[: (tokens - 1) // self._chunk_tokens]
 
     def _describe(self, request: Any) -> "Future[Prompt | None]":
-        epoch = self.epoch
+        epoch = self._epoch
 
         def describe() -> Prompt | None:
             try:
