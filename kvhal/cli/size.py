@@ -1,0 +1,191 @@
+"""`kvhal size`: how much room a model's prompts take, and how long they take to restore."""
+
+import argparse
+import re
+import shutil
+from dataclasses import dataclass
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from kvhal.config import Settings, load_settings, values
+from kvhal.config.values import format_size
+from kvhal.diagnosis.architectures import DTYPE_BYTES, KV_DTYPE_BYTES, MODEL_TYPES, describe
+from kvhal.diagnosis.footprint import footprint
+from kvhal.diagnosis.model_file import read_config
+from kvhal.diagnosis.text import flag, printable
+from kvhal.engine.sizing import available_host_bytes, pool_size
+from kvhal.errors import SetupError
+
+
+@dataclass
+class _Bytes:
+    per_rank: int
+    all_ranks: int
+    one_copy: int
+    """Ranks that hold the same bytes count once."""
+
+
+@dataclass
+class _Tier:
+    size_bytes: int | None
+    source: str
+    prompts: int | None
+
+
+@dataclass
+class _Report:
+    model_type: str
+    attention: str
+    layers: dict[str, int]
+    kv_dtype: str
+    tp: int
+    tokens: int
+    cached_tokens: int
+    block_tokens: int
+    chunk_tokens: int
+    token_bytes: _Bytes
+    state_bytes: _Bytes
+    stored_bytes: _Bytes
+    restored_bytes: _Bytes
+    tiers: dict[str, _Tier]
+    link_bytes_per_s: float
+    restore_seconds: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count, size = parser.add_argument, flag(values.token_count), flag(values.size)
+    add(
+        "model",
+        metavar="MODEL",
+        help="a model's folder, its config.json, or its name on the Hugging Face hub",
+    )
+    add("--tokens", type=flag(_prompt_tokens), default=32768, help="a prompt's length (default: %(default)s)")
+    add("--tp", type=count, default=1, help="tensor-parallel ranks, all on one host (default: 1)")
+    kv_dtypes, dtypes = ["auto", *KV_DTYPE_BYTES], list(DTYPE_BYTES)
+    add("--kv-dtype", type=str.lower, choices=kv_dtypes, default="auto", help="vLLM's --kv-cache-dtype")
+    add("--dtype", type=str.lower, choices=dtypes, default="bfloat16", help="the model's (default: bfloat16)")
+    add("--block-tokens", type=count, help="vLLM's --block-size (default: a GPU's; CPU and Ascend use 128)")
+    add("--chunk-tokens", type=count, help="in place of the setting")
+    add("--memory-size", type=size, help="in place of the setting")
+    add("--disk-size", type=size, help="in place of the setting")
+    add("--remote-size", type=size, help="the room in Valkey or Mooncake")
+    add("--link-speed", type=flag(_speed), default="25Gbit/s", help="such as 3GB/s (default: %(default)s)")
+    add("--model-type", choices=MODEL_TYPES, metavar="TYPE", help="treat the model as one of this known type")
+    add("--json", action="store_true", help="print the report as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, tp = load_settings(), arguments.tp
+    model = describe(
+        read_config(arguments.model), tp, arguments.dtype, arguments.kv_dtype, arguments.model_type
+    )
+    chunk_tokens = arguments.chunk_tokens or settings.chunk_tokens
+    prompt = footprint(model, arguments.tokens, chunk_tokens, arguments.block_tokens)
+    if not prompt.cached_tokens:
+        raise SetupError(
+            f"a prompt of {arguments.tokens} tokens is under one chunk of {prompt.chunk_tokens}, so none of "
+            "it is stored; raise --tokens"
+        )
+
+    def spread(per_rank: int) -> _Bytes:
+        return _Bytes(per_rank, per_rank * tp, per_rank * tp // model.replicas)
+
+    stored, restored = spread(prompt.stored_bytes), spread(prompt.restored_bytes)
+    # Without a sidecar every rank keeps, and fetches, a copy of its own.
+    in_memory, fetched = (one.one_copy if settings.server else one.all_ranks for one in (stored, restored))
+    tiers = {
+        name: _Tier(size, source, size and size // (in_memory if name == "memory" else stored.one_copy))
+        for name, (size, source) in _tier_sizes(arguments, settings).items()
+    }
+    report = _Report(
+        *(
+            model.model_type,
+            model.attention,
+            {kind.kind: kind.layers for kind in model.kinds},
+            model.kv_dtype,
+        ),
+        *(tp, arguments.tokens, prompt.cached_tokens, prompt.block_tokens, prompt.chunk_tokens),
+        token_bytes=spread(sum(kind.token_bytes for kind in model.kinds)),
+        state_bytes=spread(sum(kind.state_bytes for kind in model.kinds)),
+        stored_bytes=stored,
+        restored_bytes=restored,
+        tiers=tiers,
+        link_bytes_per_s=arguments.link_speed,
+        restore_seconds=fetched / arguments.link_speed,
+    )
+    if arguments.json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        _show(report)
+    return 0
+
+
+def _tier_sizes(arguments: argparse.Namespace, settings: Settings) -> dict[str, tuple[int | None, str]]:
+    sizes: dict[str, tuple[int | None, str]] = {}
+    for tier in ("memory", "disk", "remote"):
+        if given := getattr(arguments, key := f"{tier}_size"):
+            sizes[tier] = given, f"--{tier}-size"
+        elif key in settings.sources:
+            sizes[tier] = getattr(settings, key), settings.sources[key]
+        elif tier == "memory":
+            sizes[tier] = pool_size(None, 1, available_host_bytes()), "the default on this machine now"
+        elif tier == "disk" and settings.disk_path:
+            sizes[tier] = _half_of_the_free_disk(settings)
+        elif tier == "remote" and settings.remote_url:
+            sizes[tier] = None, "unknown: give --remote-size"
+    return sizes
+
+
+def _half_of_the_free_disk(settings: Settings) -> tuple[int | None, str]:
+    try:
+        free_bytes = {folder.stat().st_dev: shutil.disk_usage(folder).free for folder in settings.disk_path}
+    except OSError:
+        return None, "unknown, as disk_path is not here: give --disk-size"
+    return sum(free_bytes.values()) // 2, "the default: half of what is free now"
+
+
+def _show(report: _Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    layers = ", ".join(f"{count} of {kind}" for kind, count in report.layers.items())
+    console.print(
+        f"{report.model_type}, {report.attention}, {report.kv_dtype}, TP {report.tp}. Layers: {layers}."
+    )
+    console.print(
+        f"Of {report.tokens} tokens, {report.cached_tokens} are in whole chunks of {report.chunk_tokens}."
+    )
+    sizes = Table("", "per rank", "all ranks", "one copy")
+    for name, size in {
+        "a token": report.token_bytes,
+        "a recurrent state": report.state_bytes,
+        "a prompt, stored": report.stored_bytes,
+        "a prompt, restored": report.restored_bytes,
+    }.items():
+        if size.per_rank:
+            sizes.add_row(name, *map(format_size, (size.per_rank, size.all_ranks, size.one_copy)))
+    tiers = Table("tier", "size", "prompts", "size from")
+    tiers.columns[3].overflow = "fold"
+    for name, tier in report.tiers.items():
+        known = ("", "") if tier.size_bytes is None else (format_size(tier.size_bytes), str(tier.prompts))
+        tiers.add_row(name, *known, printable(tier.source))
+    console.print(sizes, tiers)
+    speed, seconds = report.link_bytes_per_s / 1e9, report.restore_seconds
+    console.print(f"At {speed:.4g} GB/s ({8 * speed:.4g} Gbit/s) a restore takes at least {seconds:.3g} s.")
+
+
+def _prompt_tokens(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,8})\s*([km]?)", values.word(text))):
+        raise ValueError("it must be a whole number from 1, such as 4096 or 32k")
+    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
+
+
+def _speed(text: str) -> float:
+    """Bytes a second. `Gb` is bits, as network speeds are written, and so is never taken for `GB`."""
+    if match := re.fullmatch(r"(.*?)\s*(?:/\s*s|ps)", text.strip()[:100], re.IGNORECASE):
+        bits = re.fullmatch(r"(.*?)(?:b|(?i:bits?))", match[1])
+        if bits is None and match[1].endswith("B"):
+            return values.size(match[1])
+        if bits is not None and not re.search(r"[a-z]b$", match[1]):
+            return values.size(f"{bits[1]}B") / 8
+    raise ValueError("it must be bytes or bits a second, such as 3GB/s or 25Gbit/s")

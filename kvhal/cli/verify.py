@@ -1,0 +1,91 @@
+"""`kvhal verify`: whether a running vLLM server stores a prompt and restores it, and if not, why."""
+
+import argparse
+import os
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvhal.config import values
+from kvhal.diagnosis.client import KEY_VARIABLE, Client
+from kvhal.diagnosis.text import flag, printable
+from kvhal.diagnosis.trial import Report, Trial
+from kvhal.diagnosis.verdicts import Outcome
+from kvhal.errors import SetupError
+
+_STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_TESTED: "yellow"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="the server, such as http://localhost:8000")
+    parser.add_argument(
+        "second_url", metavar="SECOND_URL", nargs="?", help="a server that should hit what the first stored"
+    )
+    parser.add_argument(
+        "--reset",
+        action="store_true",
+        help="empty vLLM's own prefix cache, for all its users, if that is the only way past it",
+    )
+    parser.add_argument(
+        "--tokens", type=flag(values.token_count), help="the prompt's length (default: about 2048)"
+    )
+    parser.add_argument(
+        "--pause", type=flag(values.duration), help="wait this long before asking again, such as 5min"
+    )
+    parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
+    parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
+    parser.add_argument(
+        "--timeout",
+        type=flag(values.duration),
+        default="5min",
+        help="the longest that a server may stay silent (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
+    urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
+    clients = [Client(url, key, arguments.timeout) for url in urls]
+    if len({client.url for client in clients}) < len(clients):
+        raise SetupError("both URLs are the same; give another server's, or leave the second out")
+    for client in clients:
+        client.choose_model(arguments.model)
+    with Console(stderr=True).status("") as status:
+        report = Trial(
+            clients[0], clients[-1], arguments.tokens, arguments.reset, arguments.pause or 0, status.update
+        ).run()
+    if arguments.json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        _show(report)
+    outcomes = {check.outcome for check in report.checks.values()}
+    return 1 if Outcome.FAILED in outcomes else 0 if Outcome.PASSED in outcomes else 2
+
+
+def _show(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    facts = {"Model": report.model, "Namespace": report.namespace}
+    facts["Prompt"] = f"{report.prompt_tokens} new tokens" if report.prompt_tokens else None
+    for name, fact in facts.items():
+        if fact:
+            console.print(f"{name}: {printable(fact)}")
+    table = Table("check", "outcome", "detail")
+    table.columns[2].overflow = "fold"
+    for name, check in report.checks.items():
+        reason = f"{check.reason.value.replace('_', ' ').capitalize()}: " if check.reason else ""
+        outcome = Text(check.outcome.value.replace("_", " "), _STYLES[check.outcome])
+        table.add_row(name, outcome, Text(printable(reason + check.detail)))
+    if report.cold_seconds and report.hit_seconds:
+        cold, hit = report.cold_seconds, report.hit_seconds
+        change = f"{cold / hit:.1f} times faster" if cold > hit else "no faster"
+        table.add_row(
+            "speed", "measured", f"first token in {hit * 1e3:.0f} ms, cold {cold * 1e3:.0f} ms: {change}"
+        )
+    else:
+        table.add_row("speed", Text("not tested", _STYLES[Outcome.NOT_TESTED]), "it takes a hit")
+    console.print(table)
+    if report.busy:
+        console.print("Other requests ran meanwhile: they count in the metrics too, and slow the timings.")

@@ -1,0 +1,107 @@
+"""One engine's metrics at one moment, and how they moved between two."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvhal.errors import SetupError
+from kvhal.stats import METRICS
+
+_OURS = "vllm:kvhal_"
+
+
+@dataclass(frozen=True)
+class Figures:
+    values: Counter[str]
+    """kvhal's as `Stats` names them, and vLLM's own under their full names."""
+    has_kvhal: bool
+    prefix_caching: bool
+    engine: str
+    engines: int
+    own_requests: int
+    """How many this client had made by then."""
+
+    @classmethod
+    def parse(cls, page: str, own_requests: int, engine: str | None) -> "Figures | None":
+        """None unless it is a page of vLLM's metrics. By default it reads the first engine's."""
+        try:
+            families = list(text_string_to_metric_families(page))
+        except (ValueError, IndexError):
+            return None
+        samples = [
+            sample
+            for family in families
+            for sample in family.samples
+            if sample.name.startswith("vllm:") and math.isfinite(sample.value)
+        ]
+        if not (engines := {sample.labels["engine"] for sample in samples if "engine" in sample.labels}):
+            return None
+        engine = engine or min(engines)
+        values, prefix_caching = Counter[str](), True
+        for sample in samples:
+            if sample.labels.get("engine", engine) != engine:
+                continue
+            name = sample.name.removeprefix(_OURS).removesuffix("_total")
+            if name in METRICS and (label := METRICS[name].label):
+                name += f".{sample.labels.get(label, '')}"
+            values[name] += int(sample.value)
+            if name == "vllm:cache_config_info":
+                prefix_caching = sample.labels.get("enable_prefix_caching") != "False"
+        has_kvhal = any(family.name.startswith(_OURS) for family in families)
+        return cls(values, has_kvhal, prefix_caching, engine, len(engines), own_requests)
+
+    @property
+    def namespace(self) -> str:
+        return next(iter(_by_label(+self.values, "namespace_info")), "")
+
+    @property
+    def role(self) -> str:
+        return next(iter(_by_label(+self.values, "role_info")), "")
+
+    @property
+    def tiers(self) -> dict[str, bool]:
+        """Whether each tier below this engine's memory works."""
+        return {tier: bool(value) for tier, value in _by_label(self.values, "tier_healthy").items()}
+
+
+@dataclass(frozen=True)
+class Span:
+    """Other requests can only add to a rise. So a counter that stood still proves something on any server."""
+
+    before: Figures
+    after: Figures
+
+    def __post_init__(self) -> None:
+        if self.rise("vllm:request_success") < 0:
+            raise SetupError(
+                "the server's counters went down: it has restarted, or the URL is a balancer's; give the URL "
+                "of one server"
+            )
+
+    def rise(self, name: str) -> int:
+        return self.after.values[name] - self.before.values[name]
+
+    def rises(self, name: str) -> dict[str, int]:
+        """By label, of those that rose."""
+        return _by_label(self.after.values - self.before.values, name)
+
+    @property
+    def busy(self) -> bool:
+        """Whether anyone else's request ran meanwhile."""
+        ours = self.after.own_requests - self.before.own_requests
+        unfinished = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+        return self.rise("vllm:request_success") > ours or any(
+            figures.values[name] for figures in (self.before, self.after) for name in unfinished
+        )
+
+    @property
+    def failing_tiers(self) -> list[str]:
+        return [
+            tier for tier, works in self.after.tiers.items() if not works or self.rise(f"tier_errors.{tier}")
+        ]
+
+
+def _by_label(values: Counter[str], name: str) -> dict[str, int]:
+    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{name}.")}
