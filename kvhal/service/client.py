@@ -21,7 +21,7 @@ from kvhal.hal import Copier, Device, Event, HalError, HostMemory, Stream
 from kvhal.service import protocol as p
 from kvhal.service import shares
 from kvhal.service.directory import SidecarDirectory
-from kvhal.service.link import Link, RemoteMover, RemoteVisit, failure_of
+from kvhal.service.link import Link, RemoteMover, RemoteVisit, close_all, failure_of
 
 log = logging.getLogger(__name__)
 
@@ -150,9 +150,7 @@ class SidecarHome(Home):
         except OSError as error:
             self._note(run, error)
             raise UnreachableError(failure_of(error)) from None
-        if (
-            link.welcome.run != run.control.welcome.run
-        ):  # Its offsets would be in a pool that is not mapped yet.
+        if link.welcome.run != run.control.welcome.run:  # Its offsets would be in another pool.
             link.close()
             raise UnreachableError("tier_error")
         return link
@@ -237,8 +235,8 @@ class SidecarHome(Home):
         if isinstance(reply := run.control.receive(_SHARE_S), p.Failed):
             raise SetupError(
                 f"transfer_mode is server, but the sidecar cannot open the KV memory ({reply.reason}); run "
-                "both as "
-                f"one user, with the same devices, in the same IPC and process namespaces, or {shares.REMEDY}"
+                "both as one user, with the same devices, in the same IPC and process namespaces, or "
+                f"{shares.REMEDY}"
             )
         run.shares[attachment] = run.control.expect(p.Shared, reply).name
 
@@ -248,7 +246,7 @@ class SidecarHome(Home):
         if run is None:
             return
         run.ended = True
-        for link in (run.control, *(run.idle.pop() for _ in range(len(run.idle)))):
-            link.close()
+        run.control.close()
+        close_all(run.idle)
         if error is not None and not self._closing.is_set():
             self._complain(f"The sidecar at {self._path} is gone ({error})")

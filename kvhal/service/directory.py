@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvhal.service import protocol
-from kvhal.service.link import Link
+from kvhal.service.link import Link, close_all
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,7 @@ class SidecarDirectory:
 
     def close(self) -> None:
         self._closed = True
-        while self._idle:
-            self._idle.pop().close()
+        close_all(self._idle)
 
     def _ask(self, keys: Sequence[bytes]) -> list[str | None]:
         # A kept link may be to a sidecar that has since been restarted.

@@ -35,6 +35,8 @@ class Link:
             with contextlib.suppress(BrokenPipeError):  # A refusal may be waiting, with its reason.
                 self.send(hello or p.Hello(p.VERSION))
             self.welcome = self.expect(p.Welcome, self._wire.receive(timeout_s, self.pool_descriptors))
+            if hello is not None and hello.wants_pool and not self.pool_descriptors:
+                raise ProtocolError("its pool did not arrive; this process may be at its ulimit -n")
         except BaseException:
             self.close()
             raise
@@ -48,14 +50,14 @@ class Link:
 
     def ask(self, request: p.Message, expected: type[Expected]) -> Expected:
         self.send(request)
-        return self.expect(expected, self.receive(self.timeout_s))
+        return self.expect(expected, self.receive(self.timeout_s), request)
 
     @staticmethod
-    def expect(expected: type[Expected], reply: p.Message) -> Expected:
-        if not isinstance(reply, expected):
-            raise ProtocolError(
-                reply.reason if isinstance(reply, p.Refusal) else f"an unexpected reply, {reply}"
-            )
+    def expect(expected: type[Expected], reply: p.Message, request: p.Message | None = None) -> Expected:
+        if isinstance(reply, p.Refusal):
+            raise ProtocolError(reply.reason)
+        if not (isinstance(reply, expected) and _answers(request, reply)):
+            raise ProtocolError(f"an unexpected reply, {str(reply)[:200]}")
         return reply
 
     def has_news(self, timeout_s: float) -> bool:
@@ -73,6 +75,29 @@ class Link:
         self._wire.socket.close()
         while self.pool_descriptors:
             os.close(self.pool_descriptors.pop())
+
+
+def _answers(request: p.Message | None, reply: p.Message) -> bool:
+    """Callers loop until all that they asked is answered, so a reply that does not fit could hold them."""
+    match request, reply:
+        case p.Locate(keys), p.Located(tiers):
+            return len(tiers) == len(keys)
+        case p.Lease(places), p.Offsets(offsets):
+            return len(offsets) == len(places)
+        case p.Reserve(places), p.Offsets(offsets):
+            return len(offsets) <= len(places)
+        case p.Publish(places, wait_s), p.Done(count):
+            return (len(places) if wait_s is None else 0) <= count <= len(places)
+        case _, p.Arrived(outcome=outcome):
+            return bool(outcome)
+    return True
+
+
+def close_all(idle: list[Link]) -> None:
+    """Safe while other threads take links from the list."""
+    with contextlib.suppress(IndexError):
+        while True:
+            idle.pop().close()
 
 
 class RemoteVisit(Visit):
@@ -126,7 +151,7 @@ class RemoteVisit(Visit):
     def _ask(self, request: p.Message, expected: type[Expected]) -> Expected:
         reply = self.exchange(request, self.link.timeout_s)
         try:
-            return self.link.expect(expected, reply)
+            return self.link.expect(expected, reply, request)
         except ProtocolError as error:
             self._note(error)
             raise UnreachableError(self.failure) from None
@@ -169,8 +194,7 @@ class RemoteMover(Mover):
             wait_s=self.visit.shortened(timeout_s),
         )
         # A stalled sidecar may write to the blocks whenever it resumes, so a load waits until it answers or
-        # is
-        # dead. A store may give up: what the sidecar then reads from reused blocks is never published.
+        # is dead. A store may give up: what the sidecar then reads from reused blocks is never published.
         return _Answered(self.visit.exchange(request, None if to_device else timeout_s))
 
 
