@@ -1,6 +1,7 @@
 """Real conversations with a sidecar, as seeds, and a mutator that keeps most of their structure."""
 
 import contextlib
+import functools
 import random
 import struct
 import tempfile
@@ -16,6 +17,7 @@ from kvhal.hal import open_device
 from kvhal.service import protocol as p
 from kvhal.service import wire
 from kvhal.service.server import Sidecar
+from kvhal.service.target import Target
 from tests.engine.rig import RECORD_BYTES, Rig, tokens_of
 
 POOL_BYTES = 8 * RECORD_BYTES
@@ -28,8 +30,9 @@ _ODD = [None, True, False, 0.0, 1e-9, 86_400.0, float("nan"), float("inf"), "", 
 _TYPES = [kind.__name__ for kind in (*get_args(p.Request), *get_args(p.Reply))]
 
 
+@functools.cache
 def record_conversations():
-    """For each of a look-up, a store and a restore of `PROMPT`: the requests, and the replies."""
+    """For a look-up, a store and a restore of `PROMPT`, a survey and a clear: the requests and replies."""
     heard, send = defaultdict(list), wire.Wire.send
 
     def overhear(self, message, *rest):
@@ -54,7 +57,11 @@ def record_conversations():
         store = converse(lambda rig: rig.store(PROMPT))
         converse(lambda rig: rig.store(tokens_of(2, 6)))  # So that part of the restore is from the disk.
         lookup = converse(lambda rig: rig.shard.lookup(PROMPT))
-        return {"lookup": lookup, "store": store, "restore": converse(lambda rig: rig.restore(PROMPT))}
+        restore = converse(lambda rig: rig.restore(PROMPT))
+        operator = Target(load_settings({"server": folder / "socket"}), lambda _: None)
+        survey = converse(lambda _: operator.survey(check=True))
+        clear = converse(lambda _: operator.clear(["memory", "disk"], "model"))
+        return {"lookup": lookup, "store": store, "restore": restore, "survey": survey, "clear": clear}
 
 
 def stream_of(messages):
@@ -118,5 +125,5 @@ def _changed(value, dice):
         case bytes():
             return dice.randbytes(dice.choice([len(value), len(value), 0, 4004, 4005]))
         case str():
-            return dice.choice([*_TYPES, "busy", "full", "memory", "disk", "x" * 300])
+            return dice.choice([*_TYPES, "busy", "full", "memory", "disk", "remote", "model", "x" * 300])
     return dice.choice(_ODD + _EDGES)

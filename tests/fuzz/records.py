@@ -1,4 +1,4 @@
-"""The record reader as a fuzz target: `verify`, and a disk tier that holds the damaged file.
+"""The record reader as a fuzz target: `verify`, the operator's survey, and a disk tier that holds the file.
 
 An input is a list of edits to a good record. Its first byte can ask for the checksum to be made right
 again, so that the checks behind the checksum are reached too.
@@ -15,16 +15,21 @@ import xxhash
 from kvhal.engine.space import Space
 from kvhal.engine.storage import Storage
 from kvhal.engine.visit import LocalVisit
+from kvhal.service.control import Surveyed
+from kvhal.service.inventory import Progress, list_tier
+from kvhal.service.namespaces import namespaces_in
+from kvhal.service.wire import encode
 from kvhal.stats import Stats
 from kvhal.tiers import record
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.guard import GuardedTier
-from kvhal.tiers.tier import Recency
+from kvhal.tiers.tier import Recency, Tier
 
 RESEAL, ON_DISK, LEDGER_TOO = 1, 2, 4
 FLIP, CUT, INSERT, FILL, MOVE = range(5)
 EDIT = struct.Struct("<BHB")  # kind, position, value
-SPACE = Space(bytes(range(16)), b'{"model":"fuzz"}', 16, 4, None, 300)
+WORDS = rb'{"chunk_tokens":16,"dtypes":["float16"],"model":"fuzz \ud83d\ude00","namespace":"","shard":"0"}'
+SPACE = Space(bytes(range(16)), WORDS, 16, 4, None, 300)
 HASH = bytes(range(100, 132))
 KEY = SPACE.key(HASH)
 WAIT_S = 60
@@ -47,6 +52,48 @@ def edited(original, edits):
     return data
 
 
+class DictTier(Tier):
+    """So that every input starts from the same contents."""
+
+    name = "disk"
+
+    def __init__(self, records):
+        self._records = dict(records)
+
+    def prepare(self):
+        pass
+
+    def contains(self, keys):
+        return [key in self._records for key in keys]
+
+    def read(self, key, into):
+        if (data := self._records.get(key)) is not None:
+            into[: len(data)] = data[: len(into)]
+        return data and len(data)
+
+    def write(self, key, record, recency):
+        self._records[key] = bytes(record)
+        return True
+
+    def touch(self, uses):
+        return self.contains([key for key, _ in uses])
+
+    def delete(self, key):
+        self._records.pop(key, None)
+
+    def records(self):
+        return [(key, len(data)) for key, data in list(self._records.items())]
+
+    def head(self, key, size_bytes):
+        return (data := self._records.get(key)) and data[:size_bytes]
+
+    def clear(self, spaces):
+        keys = [key for key in list(self._records) if spaces is None or key.startswith(tuple(spaces))]
+        for key in keys:
+            self.delete(key)
+        return len(keys)
+
+
 class Records:
     def __init__(self, stack):
         self._good = bytearray(random.Random(0).randbytes(SPACE.record_bytes))
@@ -60,7 +107,7 @@ class Records:
         self._good_ledger = self._ledger.read_bytes()
 
     def seeds(self):
-        fields = (0, 8, 12, 16, 32, 40, 88, 92, 4000, 4096, 8191)
+        fields = (0, 8, 12, 16, 32, 40, 88, *range(92, 92 + len(WORDS), 8), 4000, 4096, 8191)
         edits = [b"", *(EDIT.pack(FLIP, at, 1) for at in fields)]
         edits += [EDIT.pack(kind, at, value) for kind in (CUT, INSERT) for at, value in ((0, 0), (4096, 128))]
         edits += [EDIT.pack(FILL, 32, 255), EDIT.pack(MOVE, 4096, 0)]
@@ -82,6 +129,7 @@ class Records:
         except record.CorruptRecordError as error:
             verdict = str(error)
         assert (verdict == "verified") == right, verdict
+        self._survey(bytes(candidate), right, flags)
         if flags & ON_DISK:
             self._ledger.write_bytes(self._ledger_for(flags, data[1:]))
             self._file.write_bytes(candidate)
@@ -91,6 +139,14 @@ class Records:
                 assert self._disk.tier.write(KEY, memoryview(self._good), Recency(1 << 60, 0))
                 assert self._fetch() == self._good
         return verdict
+
+    def _survey(self, candidate, right, flags):
+        """Without a check it describes a record from a header that nothing has verified."""
+        for check in (False, True):
+            listing = list_tier(DictTier({KEY: candidate}), Progress(), check=check)
+            encode(Surveyed([], namespaces_in({"disk": listing.spaces})))
+        if not flags & RESEAL:  # It knows no space, so any whole record passes, of whatever size.
+            assert listing.damaged_records == (not right)
 
     def _ledger_for(self, flags, edits):
         ledger = edited(self._good_ledger, edits if flags & LEDGER_TOO else b"")

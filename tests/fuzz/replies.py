@@ -1,6 +1,7 @@
 """The client's side of the protocol as a fuzz target: an input is all that a broken sidecar replies.
 
-A real `Cache` makes a look-up, a store and a restore, and each of its connections is given the input.
+A real `Cache` makes a look-up, a store and a restore, and an operator a survey and a clear. Each of their
+connections is given the input.
 """
 
 import contextlib
@@ -13,8 +14,10 @@ from pathlib import Path
 
 import msgspec
 
+from kvhal.config import load_settings
 from kvhal.hal import open_device
 from kvhal.service import protocol as p
+from kvhal.service.target import Target
 from kvhal.service.wire import Wire
 from tests.engine.rig import WAIT_S, Rig
 from tests.fuzz.conversations import BLOCKS, POOL_BYTES, PROMPT, RUN, record_conversations, stream_of
@@ -34,12 +37,13 @@ class Replies:
         threading.Thread(target=self._accept, daemon=True).start()
         self._rig = stack.enter_context(Rig(open_device("cpu"), blocks=BLOCKS, server=path, timeout="60s"))
         self._tables = self._rig.allocate(PROMPT)
+        self._operator = Target(load_settings({"server": path, "timeout": "60s"}), lambda _: None)
 
     def seeds(self):
         return [stream_of(replies) for replies in self._heard]
 
     def run(self, data):
-        """Returns the tokens found, stored and restored."""
+        """Returns the tokens found, stored and restored, the namespaces seen and the records cleared."""
         self._data, rig = data, self._rig
         rig.memory.copy_(rig.image)
         try:
@@ -47,6 +51,8 @@ class Replies:
             stored = rig.shard.store(PROMPT, self._tables).result(WAIT_S)
             self._forget_links()
             restored = rig.shard.restore(PROMPT, self._tables).result(WAIT_S)
+            namespaces = len(self._operator.survey().namespaces)
+            cleared = sum(tier.deleted_records or 0 for tier in self._operator.clear(["memory"], None))
             assert len(self._connections) <= _MOST_CONNECTIONS, "the client asked again and again"
         finally:
             self._forget_links()
@@ -56,7 +62,7 @@ class Replies:
         assert restored.failure or restored.tokens == len(PROMPT)
         # A sidecar is trusted with the contents of the blocks that were asked for, and of no others.
         assert rig.holds([(PROMPT, self._tables, dataclasses.replace(restored, tokens=0))])
-        return found, stored.tokens, restored.tokens
+        return found, stored.tokens, restored.tokens, namespaces, cleared
 
     def _forget_links(self):
         home = self._rig.cache.runtime.home
@@ -77,7 +83,7 @@ class Replies:
 
 def _keep_company(connection):
     """The engine's lasting connection is served properly, so that the others are used."""
-    wire, pool = Wire(connection, msgspec.msgpack.Decoder(p.Request)), os.memfd_create("pool")
+    wire, pool = Wire(connection, msgspec.msgpack.Decoder()), os.memfd_create("pool")
     with connection, open(pool, "wb") as file, contextlib.suppress(OSError):
         file.truncate(POOL_BYTES)
         wire.receive(None)

@@ -4,10 +4,12 @@ Handles are opened on a simulated device, which knows one memory of its own and 
 """
 
 import contextlib
+import itertools
 import os
 import socket
 import threading
 import types
+from concurrent.futures import CancelledError
 from unittest import mock
 
 import msgspec
@@ -23,9 +25,9 @@ from kvhal.service.wire import Wire
 from kvhal.stats import Stats
 from kvhal.tiers import record
 from kvhal.tiers.guard import GuardedTier
-from kvhal.tiers.tier import Tier
 from kvhal_backends.sim import SimDevice
 from tests.fuzz.conversations import POOL_BYTES, record_conversations, stream_of
+from tests.fuzz.records import DictTier
 
 WAIT_S = 60
 _SHARED_BYTES = 16 << 10
@@ -44,36 +46,6 @@ class LoneDevice(SimDevice):
         if handle.token != {"event": 1}:
             raise DeviceError("there is no such event")
         return self.create_event()
-
-
-class DictTier(Tier):
-    """So that every input starts from the same contents."""
-
-    name = "disk"
-
-    def __init__(self, records):
-        self._records = dict(records)
-
-    def prepare(self):
-        pass
-
-    def contains(self, keys):
-        return [key in self._records for key in keys]
-
-    def read(self, key, into):
-        if (data := self._records.get(key)) is not None:
-            into[: len(data)] = data[: len(into)]
-        return data and len(data)
-
-    def write(self, key, record, recency):
-        self._records[key] = bytes(record)
-        return True
-
-    def touch(self, uses):
-        return self.contains([key for key, _ in uses])
-
-    def delete(self, key):
-        self._records.pop(key, None)
 
 
 class AnsweredWire(Wire):
@@ -105,12 +77,13 @@ class Requests:
 
         def complete_and_look(job, future):
             complete(job, future)
-            if not future.cancelled() and future.exception():
-                self._escaped.append(future.exception())
+            error = None if future.cancelled() else future.exception()
+            if error and not isinstance(error, CancelledError):  # That ends a survey whose client has gone.
+                self._escaped.append(error)
 
         for owner, name, value in (
             (shares, "_device_of", lambda _handle: self._device),
-            (session, "secrets", types.SimpleNamespace(token_hex=lambda _size: "name")),
+            (session, "secrets", types.SimpleNamespace(token_hex=lambda _size: next(self._names))),
             (session, "_DEAD_WRITER_S", 0),
             (workers, "_complete", complete_and_look),
         ):
@@ -130,10 +103,14 @@ class Requests:
             *(p.Lease(places), p.Copy("name", after, True, 0, [1], [3, 2, -1, 9], 1), p.End()),
         ]
         control = [engine, p.Ping({"stored_tokens": 16}), p.Flush(), p.Ping({})]
-        return [stream_of(messages) for messages in (*self._heard.values(), copying, copying[:4], control)]
+        upkeep = [engine, p.Ping({"stored_tokens": 16}), *self._heard["store"][1:], self._begin, p.End()]
+        upkeep += [p.Survey(), p.Clear(["memory"], "model"), p.Clear(["memory", "disk", "remote"]), p.Await()]
+        conversations = (*self._heard.values(), copying, copying[:4], control, upkeep)
+        return [stream_of(messages) for messages in conversations]
 
     def run(self, data):
         """Returns the replies."""
+        self._names = itertools.chain(["run", "name"], map(str, itertools.count()))
         tier = GuardedTier(DictTier(self._records), WAIT_S, stats := Stats())
         storage = Storage(self._memory, [tier], stats)
         common = session.Common(Settings(timeout=0.02), storage, self._opener)
@@ -143,7 +120,8 @@ class Requests:
             client.shutdown(socket.SHUT_WR)
             serve_connection(wire := AnsweredWire(server, client), common, self._pool)
             for thread in threading.enumerate():
-                if isinstance(thread, threading.Timer) and thread.function is session._release:
+                releases = isinstance(thread, threading.Timer) and thread.function is session._release
+                if releases or thread.name.startswith("kvhal-upkeep"):
                     thread.join()
             assert tier.readers.drain(WAIT_S)
             assert storage.flush(WAIT_S)

@@ -19,8 +19,8 @@ _SPARE_DESCRIPTORS = 16
 
 def main(name, *options):
     with atheris.instrument_imports(include=["kvhal"]):
-        importlib.import_module("kvhal.cache")
-        importlib.import_module("kvhal.service.server")
+        for module in ("kvhal.cache", "kvhal.service.server", "kvhal.service.target"):
+            importlib.import_module(module)
     from tests.fuzz.conversations import Mutator
 
     logging.disable()
