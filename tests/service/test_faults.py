@@ -119,6 +119,23 @@ def test_a_dead_engines_leases_and_mappings_are_freed(sidecar, open_rig, cpu, mo
     assert rig.store(tokens_of(2, 4)).tokens == len(PROMPT)
 
 
+def test_an_engine_that_dies_in_its_warm_up_leaves_no_mapping(sidecar, open_rig, cpu):
+    """It has shared its memory, and has made no transfer."""
+    script = (
+        "import sys, time; from kvhal.hal import open_device; from tests.engine.rig import Rig\n"
+        "rig = Rig(open_device('cpu'), server=sys.argv[1], transfer_mode='server'); time.sleep(600)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, sidecar.socket]) as engine:
+        try:
+            eventually(lambda: any(one["shares_memory"] for one in sidecar.status()["engines"]))
+            held = memory_files(sidecar.process.pid)
+        finally:
+            engine.kill()
+    eventually(lambda: memory_files(sidecar.process.pid) == held - 1 and not sidecar.status()["engines"])
+    replacement = open_rig(cpu, server=sidecar.socket, transfer_mode="server")
+    assert replacement.store(PROMPT).tokens == replacement.restore(PROMPT).tokens == len(PROMPT)
+
+
 def test_a_dead_sidecars_pool_is_unmapped(sidecar, open_rig, cpu):
     def pools():
         return Path(f"/proc/{os.getpid()}/maps").read_text().count(f" {inode} ")
