@@ -1,15 +1,15 @@
 """Times every working kernel beside one contiguous copy of as many bytes between the same memories."""
 
 import ctypes
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from msgspec import Struct
 
+from kvhal.bench.spread import Spread
 from kvhal.bench.workload import LAYOUTS, TIMEOUT_S, Layout, Workload
 from kvhal.errors import SetupError
 from kvhal.hal import (
@@ -24,16 +24,6 @@ from kvhal.hal import (
     kernel_names,
     load_kernel,
 )
-
-
-class Spread(Struct):
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
-        return cls(statistics.median(values), min(values), max(values))
 
 
 class Result(Struct):

@@ -29,7 +29,7 @@ def test_some_lane_runs_each_test_file():
 def test_lanes_name_only_what_exists():
     assert [path for path in TESTED if not path.exists()] == []
     recipes = {recipe.stem for recipe in ROOT.glob("ci/envs/*.sh") if not recipe.stem.endswith("common")}
-    assert {lane["env"] for lane in LANES if "env" in lane} == recipes
+    assert {lane["env"] for lane in LANES if "env" in lane} == recipes - {"bench"}  # That is ci/bench's.
     assert {lane["platform"] for lane in LANES} == {None, *platforms()} - {"sim"}
     assert {lane["evidence"] for lane in LANES} <= {None, *(level.value for level in Evidence)}
 

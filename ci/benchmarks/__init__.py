@@ -1,0 +1,1 @@
+"""What ci/bench measures, in the environment that ci/envs/bench.sh builds."""
