@@ -40,8 +40,8 @@ class Slots:
 
     def write(self, slot_mapping: SlotMapping, values: Sequence[torch.Tensor]) -> None:
         slots = self._checked(slot_mapping)
-        used, counts = slots[slots != SKIP].unique(return_counts=True)
-        if len(twice := used[counts > 1]):
+        used = slots[slots != SKIP].sort().values
+        if len(twice := used[1:][used[1:] == used[:-1]]):
             raise ValueError(
                 f"slot {int(twice[0])} is in the mapping twice; give each token a slot of its own"
             )

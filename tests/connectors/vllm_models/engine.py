@@ -153,6 +153,11 @@ class Stepper:
             self._engine.step()
         raise AssertionError("blocks are still held after the last request")
 
+    def sleep_and_wake(self):
+        self._engine.sleep(level=1)
+        assert self._engine.is_sleeping()
+        self._engine.wake_up()
+
     def flush(self):
         return all(self._engine.collective_rpc("flush_kvhal"))
 

@@ -75,6 +75,14 @@ def test_tenants_with_other_salts_share_nothing(engine):
     )
 
 
+def test_after_a_sleep_earlier_entries_miss_and_later_ones_hit(engine):
+    """The weights may have been changed meanwhile."""
+    variants = [{"prompt": new_prompt(HIT + 9)}]
+    require_kept_apart(engine, variants)
+    engine.sleep_and_wake()
+    require_kept_apart(engine, variants)
+
+
 def test_an_image_is_known_by_content(tmp_path):
     text = {"prompt_token_ids": new_prompt(HIT + 9 - 32)}
     images = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
