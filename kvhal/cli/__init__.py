@@ -17,7 +17,12 @@ COMMANDS = {
     "probe": "show what works on this machine: platforms, capabilities and kernels",
     "conform": "run the conformance suite on a backend and its kernels",
     "demo": "read a long text cold, then restore it from disk in a new process",
+    "config": "show the effective settings, and where each came from",
     "serve": "run the sidecar: one cache for all the engines on this host",
+    "status": "show what a sidecar or a disk folder holds, and how it is doing",
+    "verify": "check that a running vLLM server stores prompts and restores them",
+    "size": "work out how much room a model's prompts take",
+    "clear": "delete kvhal's records, by tier or by model",
     "bench": "measure this machine",
 }
 
