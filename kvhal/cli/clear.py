@@ -86,7 +86,9 @@ def _held(survey: Surveyed, model: str | None) -> dict[str, int | None]:
     if model is None:
         return {tier.name: tier.records for tier in survey.tiers}
     rows = of_model(model, survey.namespaces)
-    complete = not (survey.more_namespaces or any(tier.problem for tier in survey.tiers))
+    complete = not (
+        survey.more_namespaces or any(tier.problem or tier.records is None for tier in survey.tiers)
+    )
     if complete and survey.namespaces and not rows:
         names = list(dict.fromkeys(row.model for row in survey.namespaces if row.model is not None))
         raise SetupError(
@@ -101,9 +103,7 @@ def _held(survey: Surveyed, model: str | None) -> dict[str, int | None]:
 
 def _confirmed(tiers: Sequence[TierState], held: dict[str, int | None], model: str | None) -> bool:
     console = open_console(stderr=True)
-    rows = (
-        (tier.name, "unknown" if (n := held[tier.name]) is None else f"{n:,}", tier.place) for tier in tiers
-    )
+    rows = ((tier.name, _number(held[tier.name]), tier.place) for tier in tiers)
     console.print(table(("tier", "records", "where"), rows))
     whose = "every model" if model is None else model
     console.print(plain(f"Delete these records of {whose}? [y/N] "), end="")
@@ -130,7 +130,7 @@ def _out_of_reach(
 def _show(cleared: Sequence[TierCleared], notes: Sequence[str]) -> None:
     console = open_console()
     rows = (
-        (tier.name, "NOT cleared" if tier.problem else "cleared", f"{tier.deleted_records:,}", tier.place)
+        (tier.name, "NOT cleared" if tier.problem else "cleared", _number(tier.deleted_records), tier.place)
         for tier in cleared
     )
     console.print(table(("tier", "result", "deleted", "where"), rows))
@@ -140,3 +140,7 @@ def _show(cleared: Sequence[TierCleared], notes: Sequence[str]) -> None:
     console.print("\nNot reached:")
     for note in notes:
         console.print(plain(f"- {note}"))
+
+
+def _number(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"

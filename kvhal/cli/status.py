@@ -26,7 +26,7 @@ from kvhal.config import values
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
 from kvhal.service.control import Namespace, Surveyed, TierState
-from kvhal.service.diagnosis import findings, hit_rates
+from kvhal.service.findings import findings, hit_rates
 from kvhal.service.target import SIDECAR, Target
 
 # A watch rests for at least this many times as long as it looked, so that it never keeps a tier busy.

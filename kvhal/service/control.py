@@ -119,7 +119,8 @@ class TierCleared(msgspec.Struct):
     name: str
     level: Level
     place: str
-    deleted_records: int = 0
+    deleted_records: int | None = None
+    """None if it failed, perhaps part of the way."""
     problem: str | None = None
 
 

@@ -28,7 +28,9 @@ Named = TypeVar("Named", _Words, Namespace)
 
 def of_model(asked: str, rows: Collection[Named]) -> list[Named]:
     """By fingerprint, or by name; a folder's may end in a slash or not. Other names of the same come too."""
-    names = {form[-LONGEST_MODEL_NAME:] for form in (asked, asked.rstrip("/"), asked.rstrip("/") + "/")}
+    names: set[str] = {
+        form[-LONGEST_MODEL_NAME:] for form in (asked, asked.rstrip("/"), asked.rstrip("/") + "/")
+    }
     fingerprints = {asked, *(row.fingerprint for row in rows if row.model in names)} - {""}
     return [row for row in rows if row.model in names or row.fingerprint in fingerprints]
 

@@ -248,4 +248,4 @@ def test_a_mistyped_folder_or_an_absent_sidecar_is_a_failure(kvhal, folder, monk
     monkeypatch.setenv("KVHAL_DISK_PATH", str(folder))
     report = kvhal("clear", "--yes", "--json", code=1)
     assert "no sidecar listens" in column(report, "problem")["sidecar"]
-    assert column(report, "deleted_records") == {"sidecar": 0, "disk": 4}
+    assert column(report, "deleted_records") == {"sidecar": None, "disk": 4}

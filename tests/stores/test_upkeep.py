@@ -1,12 +1,18 @@
-"""`kvhal status` and `kvhal clear` on a real Valkey."""
+"""`kvhal status` and `kvhal clear` on real stores."""
 # ruff: noqa: F811 - the fixtures are imported
+
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from kvhal.hal import open_device
 from tests.cli.upkeep import PROMPT, column, fill, kvhal  # noqa: F401
-from tests.engine.rig import RECORD_BYTES, records_in
+from tests.engine.rig import RECORD_BYTES, Rig, records_in
 from tests.service.conftest import folder, open_sidecar  # noqa: F401
-from tests.stores.servers import Valkey
+from tests.stores.servers import Mooncake, Valkey, in_own_network
 
 PASSWORD = "never-shown"
 
@@ -58,7 +64,7 @@ def test_a_store_that_is_down_is_a_failure_and_the_disk_is_still_cleared(kvhal, 
     getattr(store, fault)()
     places = ("--disk-path", folder, "--remote-url", store.url, "--timeout", "1s", "--json")
     report = kvhal("clear", *places, "--yes", code=1)
-    assert column(report, "deleted_records") == {"disk": 4, "valkey": 0}
+    assert column(report, "deleted_records") == {"disk": 4, "valkey": None}
     assert [name for name, problem in column(report, "problem").items() if problem] == ["valkey"]
     assert PASSWORD not in str(report)
 
@@ -70,3 +76,32 @@ def test_a_user_who_may_not_delete_is_told(kvhal, store):
     assert column(kvhal("status", "--remote-url", url, "--json"), "records") == {"valkey": 4}
     assert "permission" in kvhal("clear", "--remote-url", url, "--yes", code=1)
     assert store.call("DBSIZE") == 8
+
+
+def test_mooncake_cannot_be_listed_so_a_clear_by_model_is_a_failure(folder):
+    command = in_own_network([sys.executable, "-m", "tests.stores.test_upkeep", folder])
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=300)
+
+
+def on_mooncake(folder):
+    def kvhal(*words, code=0):
+        command = [sys.executable, "-m", "kvhal", *words, "--remote-url", store.url, "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == code, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    with Mooncake(32 << 20) as store:
+        for model in ("first", "second"):
+            fill(disk_path=folder, remote_url=store.url, model=model)
+        assert column(kvhal("status"), "records") == {"mooncake": None}
+        report = kvhal("clear", "--disk-path", folder, "--model", "first", "--yes", code=1)
+        assert column(report, "deleted_records") == {"disk": 4, "mooncake": 4}
+        assert "clear it without --model" in column(report, "problem")["mooncake"]
+        with Rig(open_device("cpu"), remote_url=store.url, model="second") as rig:
+            assert rig.shard.lookup(PROMPT) == len(PROMPT)
+            assert column(kvhal("clear", "--yes"), "deleted_records") == {"mooncake": 4}
+            assert rig.shard.lookup(PROMPT) == 0
+
+
+if __name__ == "__main__":
+    on_mooncake(sys.argv[1])
