@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -218,6 +219,27 @@ def test_a_lost_members_records_are_misses_and_are_not_written_late(enter, caplo
         store.owner.resume()
         eventually(lambda: user.tier.read(key, user.slots[2]))
         assert (bytes(user.slots[1]), bytes(user.slots[2])) == (bytes(SLOT_BYTES), content)
+
+
+def test_a_read_cut_off_in_the_middle_writes_nothing_once_it_has_returned(enter):
+    """Its slot is by then another record's, already verified."""
+    store, key, size_bytes = enter(Mooncake(128 << 20, client_ttl=600)), bytes(48), 96 << 20
+    tier, threads = enter(closing(open_tier(store.url, TIMEOUT))), enter(ThreadPoolExecutor(1))
+    assert tier.write(key, memoryview(bytearray(b"x") * size_bytes), None)
+    for _ in range(20):
+        into = mmap.mmap(-1, size_bytes)
+        read = threads.submit(tier.read, key, memoryview(into))
+        while not (into[0] or read.done()):
+            time.sleep(0.001)
+        store.owner.stop()
+        cut_off, as_left = read.result() is None, into[:]
+        store.owner.resume()
+        if cut_off and as_left[0]:
+            break
+    else:
+        pytest.fail("no read was caught in the middle")
+    eventually(lambda: tier.read(key, memoryview(mmap.mmap(-1, size_bytes))))
+    assert as_left.count(b"x") == into[:].count(b"x") < size_bytes
 
 
 def test_serving_goes_on_through_every_fault_and_hits_resume(cpu, enter, open_rig):
