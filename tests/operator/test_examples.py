@@ -1,8 +1,9 @@
-"""The examples, as their first lines say to run them, under real vLLM."""
+"""The examples, under real vLLM; and the manual's lines for programs that only this lane has."""
 
 import contextlib
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
@@ -18,6 +20,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.connectors.vllm.server import VARIABLES, eventually, stop
 from tests.connectors.vllm_models import models
 from tests.project import dashboard
+from tests.project.manual import uses_of
+from tests.stores.servers import in_own_network
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FLAGS = ["--enforce-eager", "--dtype=float32", "--max-model-len=2048", "--max-num-seqs=2"]
@@ -70,6 +74,13 @@ def tokens_hit(output):
     return whole
 
 
+def composed(service):
+    """The arguments of its command, with each variable's default, or else its name."""
+    text = (EXAMPLES.parent / "deploy/compose.yaml").read_text()
+    text = re.sub(r"\${(\w+):(?:-([^}]*)|[^}]*)}", lambda found: found[2] or found[1], text)
+    return yaml.safe_load(text)["services"][service]["command"][1:]
+
+
 def page(port, path="/metrics"):
     with contextlib.suppress(OSError), _direct.open(f"http://127.0.0.1:{port}{path}", timeout=60) as reply:
         return reply.read().decode()
@@ -110,3 +121,26 @@ def test_the_server_hits_and_has_every_series_of_the_dashboard(text_model, tmp_p
     shown = dashboard.series()
     assert shown.keys() - declared == set()
     assert [sample for sample in samples if shown.get(sample.name, set()) - sample.labels.keys()] == []
+
+
+def test_vllm_takes_the_manuals_and_the_compose_files_flags(monkeypatch):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    lines = [*uses_of("vllm"), composed("vllm")]
+    connectors = [parser.parse_args(words).kv_transfer_config for words in lines]
+    assert sum(config is not None and config.kv_connector == "KVHalConnector" for config in connectors) > 1
+
+
+@pytest.mark.parametrize("words", [*uses_of("valkey-server"), composed("valkey")])
+def test_valkey_starts_with_the_manuals_and_the_compose_files_flags(words, tmp_path):
+    program = shutil.which("valkey-server") or "redis-server"
+    # Later flags win: it gets a socket of its own in place of any address.
+    private = ["--bind", "127.0.0.1", "--port", "0", "--dir", tmp_path, "--unixsocket", "socket"]
+    with running(log := tmp_path / "log", *in_own_network([program, *words, *private])) as process:
+        eventually(lambda: "eady to accept" in log.read_text() or process.poll() is not None, "Valkey")
+        assert process.poll() is None
