@@ -41,12 +41,8 @@ def test_its_wheel_has_this_processors_kernel_and_the_licence(distributions):
         assert b"Apache License" in archive.read(f"{name}.dist-info/licenses/LICENSE")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_probe_conform_and_demo_run(machine, distributions, checkout, source):
-    if source == "wheel":
-        machine.install(*OFFLINE, f"{distributions[1]}[demo]")
-    else:
-        machine.install("--no-cache-dir", f"git+{checkout.as_uri()}")
+def test_from_the_wheel_probe_conform_and_demo_run(machine, distributions):
+    machine.install(*OFFLINE, f"{distributions[1]}[demo]")
     where = machine.run("-c", "import kvhal; print(kvhal.__file__)").stdout
     assert where.startswith(str(machine.packages))
     probe = machine.kvhal("probe")
@@ -55,6 +51,17 @@ def test_probe_conform_and_demo_run(machine, distributions, checkout, source):
     assert {result["outcome"] for result in results if result["name"].endswith("[native]")} == {"passed"}
     demo = machine.kvhal("demo", "--tokens", "300")
     assert (demo["restored_tokens"], demo["kernel"], demo["answers_match"]) == (256, "native", True)
+
+
+def test_git_installs_the_very_bytes_of_that_wheel(machine, distributions, checkout):
+    machine.install("--no-cache-dir", f"git+{checkout.as_uri()}")
+    with zipfile.ZipFile(distributions[1]) as wheel:
+        # The build backend may be of another release, and pip adds to the list of files.
+        names = {name for name in wheel.namelist() if not name.endswith(("/METADATA", "/WHEEL", "/RECORD"))}
+        assert [name for name in names if (machine.packages / name).read_bytes() != wheel.read(name)] == []
+    installed = {str(file.relative_to(machine.packages)) for file in machine.packages.glob("kvhal*/**/*.*")}
+    assert {name for name in installed - names if ".dist-info" not in name} == set()
+    assert machine.kvhal("probe")["selected"] == ON_THE_CPU
 
 
 def test_with_no_native_code_and_no_preferred_device(machine, checkout):
