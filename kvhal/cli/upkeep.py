@@ -68,7 +68,7 @@ class ProgressLine:
         self._said_at = time.monotonic()
 
     def show(self, working: Working) -> None:
-        text = plain(f"{working.step.capitalize()}: {working.records:,} records")
+        text = plain(f"{working.step.capitalize()}: {count_of(working.records, 'record')}")
         if self._console.is_terminal:
             self._spinner.update(text)
             self._spinner.start()

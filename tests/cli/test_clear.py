@@ -237,7 +237,8 @@ def test_a_folder_whose_lock_is_never_released_is_a_failure(kvhal, folder):
         text = kvhal("clear", "--disk-path", folder, "--yes", "--timeout", "500ms", code=1)
     assert "NOT cleared" in text
     assert "made no progress" in text
-    eventually(lambda: not records_in(folder))  # The work that was left behind, before the folder goes.
+    # The work that was left behind must end before the folder goes.
+    eventually(lambda: not any(thread.name == "kvhal-upkeep-tier" for thread in threading.enumerate()))
 
 
 def test_a_mistyped_folder_or_an_absent_sidecar_is_a_failure(kvhal, folder, monkeypatch):

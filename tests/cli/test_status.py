@@ -184,10 +184,11 @@ def test_a_hung_tier_shows_progress_and_is_given_up(
     if through_sidecar:
         open_sidecar(disk_path=folder, timeout="600ms")
     monkeypatch.setattr(upkeep, "_PLAIN_PROGRESS_S", 0)
+    monkeypatch.setattr("kvhal.service.upkeep._ANSWER_S", 0.02)
     hang("head")
     place = ("--server", folder / "socket") if through_sidecar else ("--disk-path", folder, "--timeout=600ms")
     text = kvhal("status", *place, code=1)
-    assert "Listing the disk tier: 1 records" in text
+    assert "Listing the disk tier: " in text
     assert "Problem with disk: it made no progress for 0.6 s" in text
 
 

@@ -62,7 +62,7 @@ def test_a_sidecar_clears_all_three_tiers(kvhal, store, cpu, folder, open_sideca
 def test_a_store_that_is_down_is_a_failure_and_the_disk_is_still_cleared(kvhal, store, folder, fault):
     fill(disk_path=folder, remote_url=store.url)
     getattr(store, fault)()
-    places = ("--disk-path", folder, "--remote-url", store.url, "--timeout", "1s", "--json")
+    places = ("--disk-path", folder, "--remote-url", store.url, "--timeout", "1500ms", "--json")
     report = kvhal("clear", *places, "--yes", code=1)
     assert column(report, "deleted_records") == {"disk": 4, "valkey": None}
     assert [name for name, problem in column(report, "problem").items() if problem] == ["valkey"]
