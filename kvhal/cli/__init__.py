@@ -7,6 +7,7 @@ Exit codes: 0 all is well, 1 a check failed, 2 the command could not run as aske
 import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -29,25 +30,39 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="kvhal", description="A KV cache for any accelerator.")
-    parser.add_argument("--version", action="version", version=f"kvhal {version('kvhal')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:
-            module = importlib.import_module(f"kvhal.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
     try:
+        arguments = _parser(words[:1]).parse_args(words)
         show_logs("WARNING")
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        # The HAL is loaded only by commands that use it, and only those can raise its errors.
-        hal = sys.modules.get("kvhal.hal.errors")
-        if not isinstance(error, (SetupError, hal.HalError) if hal else SetupError):
+        if (message := _explain(error)) is None:
             raise
-        print(f"kvhal {words[0]}: {error}", file=sys.stderr)
+        print(f"kvhal {words[0]}: {message}", file=sys.stderr)
         return 2
+
+
+def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kvhal", description="A KV cache for any accelerator.")
+    parser.add_argument("--version", action="version", version=f"kvhal {version('kvhal')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in chosen:
+            module = importlib.import_module(f"kvhal.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _explain(error: Exception) -> str | None:
+    """None for a fault in kvhal itself, which keeps its traceback."""
+    # The HAL is loaded only by commands that use it, and only those can raise its errors.
+    hal = sys.modules.get("kvhal.hal.errors")
+    if isinstance(error, (SetupError, hal.HalError) if hal else SetupError):
+        return str(error)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch", "<module>"):
+            return "torch does not import; `kvhal probe` names the cause and the remedy"
+    return None

@@ -118,6 +118,11 @@ def test_a_plug_in_that_breaks_torch_is_named_with_the_remedy(tmp_path):
     assert (ended.returncode, ended.stderr) == (1, "")
     for part in ("libodd.so: cannot open", "the plug-in torch_odd", "TORCH_DEVICE_BACKEND_AUTOLOAD=0"):
         assert part in " ".join(ended.stdout.split())
+    ended = subprocess.run(
+        [sys.executable, "-m", "kvhal", "conform"], env=environment, capture_output=True, text=True
+    )
+    assert ended.returncode == 2
+    assert ended.stderr.startswith("kvhal conform: torch does not import; `kvhal probe` names")
 
 
 @pytest.mark.parametrize(
