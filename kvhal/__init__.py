@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kvhal.engine.shard import Result, Shard
     from kvhal.engine.tensors import TensorStore as TensorStore
 
-__all__ = ["Cache", "Group", "Media", "Prompt", "Result", "SetupError", "Shard", "fingerprint"]
+__all__ = ["Cache", "Group", "Media", "Prompt", "Result", "SetupError", "Shard", "TensorStore", "fingerprint"]
 
 _MODULES = {
     "Cache": "cache",
