@@ -142,8 +142,9 @@ def test_queued_writes_do_not_outlive_a_clear(clear, rig, storage, folder, hang)
 
 
 def test_clearing_memory_lets_queued_writes_reach_the_disk(clear, rig, storage, hang):
-    _, over = hang("write")
+    entered, over = hang("write")
     rig.store(PROMPT)
+    assert entered.wait(WAIT_S)
     queued = storage.tiers[0].writer.unfinished
     with ThreadPoolExecutor(1) as thread:
         clearing = thread.submit(clear, "--tier", "memory")
