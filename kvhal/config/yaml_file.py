@@ -23,6 +23,10 @@ _FIXES = {
 }
 
 
+class _ShapeError(Exception):
+    """It is YAML, but not of a kind that settings need."""
+
+
 class SettingsFile(NamedTuple):
     path: Path
     content: dict[str, object]
@@ -69,8 +73,10 @@ def _parse(data: bytes, file: str) -> dict[str, object]:
         raise SetupError(f"{file}{line}: {cause}; {fix}") from None
     except yaml.YAMLError:
         raise SetupError(f"{file} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
-    except (ValueError, OverflowError) as error:  # PyYAML lets both out for a \U escape that is too high.
+    except _ShapeError as error:
         raise SetupError(f"{file}: {error}") from None
+    except (ValueError, OverflowError):  # PyYAML lets these out.
+        raise SetupError(f"{file} has a \\U escape or a directive that is out of range; remove it") from None
     if content is not None and not isinstance(content, dict):
         raise SetupError(
             f"{file} holds no settings; write one `key: value` on each line, with a space after ':'"
@@ -88,7 +94,7 @@ def _check_size(data: bytes) -> None:
 
 def _check_limits(values_left: int, depth: int) -> None:
     if values_left < 0 or depth > _DEEPEST:
-        raise ValueError(
+        raise _ShapeError(
             f"it has over {_MOST_VALUES} values or {_DEEPEST} levels, counting aliases; write the settings "
             "out"
         )
@@ -106,15 +112,15 @@ def _convert(node: yaml.Node, values_left: list[int], depth: int) -> object:
     for key, value in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
-            raise ValueError(f"the key on line {line} is not a name; write `key: value`")
+            raise _ShapeError(f"the key on line {line} is not a name; write `key: value`")
         if key.value in mapping:
-            raise ValueError(f"{named(key.value)} is set a second time on line {line}; keep one")
+            raise _ShapeError(f"{named(key.value)} is set a second time on line {line}; keep one")
         content = _convert(value, values_left, depth + 1)
         if key.tag != "tag:yaml.org,2002:merge":
             mapping[key.value] = content
             continue
         for other in content if isinstance(content, list) else [content]:
             if not isinstance(other, dict):
-                raise ValueError(f"the << on line {line} does not name a mapping; write the settings out")
+                raise _ShapeError(f"the << on line {line} does not name a mapping; write the settings out")
             merged = other | merged
     return merged | mapping
