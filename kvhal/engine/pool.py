@@ -40,6 +40,7 @@ class Pool:
         # At most one item for an entry. Ranks only rise, so an outdated item is put right when it surfaces.
         self._queue: list[tuple[int, bytes]] = []
         self._changed = threading.Condition()
+        self._frozen = False
 
     def holds(self, keys: Iterable[bytes]) -> list[bool]:
         with self._changed:
@@ -76,6 +77,8 @@ class Pool:
         deadline = time.monotonic() + wait_s
         with self._changed:
             while (entry := self._entries.get(key)) is None:
+                if self._frozen:
+                    return "full"
                 if (offset := self._allocator.take(size_bytes)) is not None:
                     entry = self._entries[key] = Entry(key, offset, size_bytes, recency.rank)
                     self.used_bytes += size_bytes
@@ -93,6 +96,12 @@ class Pool:
             entry.rank = max(entry.rank, recency.rank)
             self._add_lease(entry)
             return entry, False
+
+    def freeze(self) -> None:
+        """From now on no slot is given out, so each keeps its bytes even once its leases have ended."""
+        with self._changed:
+            self._frozen = True
+            self._changed.notify_all()
 
     def settle(self, entry: Entry, *, source: str | None = None, failure: str | None = None) -> None:
         """End the filling of a leased entry, one way or the other. Only the first call counts."""

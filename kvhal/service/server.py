@@ -60,9 +60,10 @@ class Sidecar:
     def close(self) -> None:
         """Finishes the writes to the lower tiers."""
         self._closing.set()
+        # Ending a connection ends its leases, while its engine may still be copying from those slots.
+        self.common.storage.pool.freeze()
         with self._lock:
-            # Only the reading side: a copy that is under way must end before its client sees the connection
-            # end.
+            # Only the reading side: a copy must end before its client sees the connection end.
             for connection in (self._listener, *self._connections):
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RD)
@@ -77,19 +78,23 @@ class Sidecar:
                     log.warning("Cannot accept a connection: %s", error)
                 continue
             wire = Wire(connection, msgspec.msgpack.Decoder(protocol.Request))
-            with self._lock:
-                if (
-                    admitted := len(self._connections) < protocol.MOST_CONNECTIONS
-                    and not self._closing.is_set()
-                ):
-                    self._connections.add(connection)
-            if admitted:
-                threading.Thread(target=self._serve, args=(wire,), name="kvhal-session", daemon=True).start()
-            else:
+            if (refusal := self._admit(wire)) is not None:
                 with connection:
-                    _refuse(
-                        wire, f"the sidecar already has its limit of {protocol.MOST_CONNECTIONS} connections"
-                    )
+                    _refuse(wire, refusal)
+
+    def _admit(self, wire: Wire) -> str | None:
+        """Returns why not."""
+        with self._lock:
+            if self._closing.is_set():
+                return "the sidecar is closing"
+            if len(self._connections) >= protocol.MOST_CONNECTIONS:
+                return f"the sidecar already has its limit of {protocol.MOST_CONNECTIONS} connections"
+            try:
+                threading.Thread(target=self._serve, args=(wire,), name="kvhal-session", daemon=True).start()
+            except RuntimeError:
+                return "the sidecar cannot start another thread; raise its ulimit -u, or its pids limit"
+            self._connections.add(wire.socket)
+        return None
 
     def _serve(self, wire: Wire) -> None:
         try:

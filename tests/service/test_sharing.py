@@ -1,14 +1,18 @@
 """Engines that share a sidecar, in both transfer modes."""
 
+import socket
 import threading
+from concurrent.futures import wait
+from unittest import mock
 
 import pytest
 
 from kvhal import Cache, SetupError
 from kvhal.config import load_settings
+from kvhal.engine.transfer import Transfer
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
-from tests.engine.rig import CHUNK, RECORD_BYTES, Layers, eventually, records_in, tokens_of
+from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Layers, eventually, records_in, tokens_of
 
 PROMPT = tokens_of(1, 4)
 GROUPS = (Layers(), Layers(count=3, block_tokens=8, token_bytes=80, window_tokens=20))
@@ -81,6 +85,41 @@ def test_memory_still_hits_while_the_sidecars_disk_hangs(open_sidecar, join, fol
         assert rig.restore(PROMPT).tokens == len(PROMPT)
     finally:
         answer.set()
+
+
+def test_a_sidecar_that_is_closing_gives_away_no_slot_that_a_restore_is_reading(
+    open_sidecar, open_rig, cpu, folder, monkeypatch
+):
+    sidecar = open_sidecar(memory_size=f"{RECORD_BYTES}B", disk_path=folder)
+    pool, first, second = sidecar.common.storage.pool, tokens_of(1, 1), tokens_of(2, 1)
+    reader, rival = (open_rig(cpu, server=folder / "socket") for _ in range(2))
+    for prompt in (second, first):
+        assert reader.store(prompt).tokens == CHUNK
+        assert reader.cache.flush()
+    launch, reserve, waiting = Transfer._launch, pool.reserve, threading.Event()
+
+    def close_before_the_copy(*arguments):
+        """The rival waits for the pool's one slot, to read its own record into it."""
+        monkeypatch.setattr(Transfer, "_launch", launch)
+        monkeypatch.setattr(pool, "reserve", lambda *given, **more: waiting.set() or reserve(*given, **more))
+        future = rival.shard.restore(second, rival.allocate(second))
+        assert waiting.wait(WAIT_S)
+        with sidecar._undo.pop_all():  # The tiers stay open, as they do while their last writes are made.
+            sidecar.close()
+            wait([future], 1)
+        launch(*arguments)
+
+    monkeypatch.setattr(Transfer, "_launch", close_before_the_copy)
+    assert reader.restore(first).tokens == CHUNK
+
+
+def test_an_engine_that_gets_no_descriptor_for_the_pool_tries_again(open_sidecar, open_rig, cpu, folder):
+    """The kernel drops it for a process at its limit of open files."""
+    open_sidecar()
+    with mock.patch("socket.recv_fds", lambda link, size, _: (link.recv(size), [], socket.MSG_CTRUNC, None)):
+        rig = open_rig(cpu, server=folder / "socket")
+        assert rig.store(PROMPT).failure == "tier_error"
+    eventually(lambda: rig.store(PROMPT).failure is None)
 
 
 def test_the_sidecar_may_start_after_the_engine(open_sidecar, join):

@@ -7,6 +7,7 @@ import stat
 import struct
 import urllib.error
 import urllib.request
+from unittest import mock
 
 import msgspec
 import pytest
@@ -83,6 +84,14 @@ def test_connections_past_the_limit_are_refused_until_one_ends(open_sidecar, fol
     for link in links:
         link.close()
     eventually(lambda: sidecar.connections == 0)
+    Link(folder / "socket", WAIT_S).close()
+
+
+def test_a_sidecar_that_cannot_start_a_thread_says_so_and_goes_on(open_sidecar, folder):
+    open_sidecar()
+    at_its_limit = mock.patch("threading.Thread.start", side_effect=RuntimeError)
+    with at_its_limit, pytest.raises(ProtocolError, match="cannot start another thread"):
+        Link(folder / "socket", WAIT_S)
     Link(folder / "socket", WAIT_S).close()
 
 
