@@ -24,6 +24,7 @@ from kvhal.service.wire import ProtocolError
 _DEAD_WRITER_S = 1.0
 _MOST_SHARES = 64
 _MOST_COUNTERS = 512
+_LARGEST_COUNT = 1 << 62  # A sum that no message could carry would end every survey.
 
 
 @dataclass
@@ -102,7 +103,7 @@ class Session:
                 known = common.storage.stats.snapshot()
                 for name, rise in request.figures.items():
                     if name in known or len(known) < _MOST_COUNTERS:
-                        common.storage.stats.add(name, rise)
+                        common.storage.stats.add(name, max(0, min(rise, _LARGEST_COUNT - known[name])))
                 return p.Done()
             case p.Share() if self._engine is not None and len(self._engine.shares) < _MOST_SHARES:
                 return self._share(request, self._engine)
@@ -119,7 +120,8 @@ class Session:
                 return p.Done(int(common.storage.flush(common.settings.timeout)))
             case p.Begin() if len(request.spaces) * len(request.hashes) <= p.MOST_RECORDS:
                 self._spaces = [Space(*msgspec.structs.astuple(fields)) for fields in request.spaces]
-                common.upkeep.note_spaces(self._spaces)
+                room = common.storage.pool.size_bytes
+                common.upkeep.note_spaces([space for space in self._spaces if space.record_bytes <= room])
                 self._visit = LocalVisit(common.storage, self._spaces, request.hashes, request.stamp_ns)
                 return None
         raise ProtocolError(f"{type(request).__name__} is out of turn, or over a limit")

@@ -63,8 +63,8 @@ class AnsweredWire(Wire):
 
 class Requests:
     def __init__(self, stack):
-        self._heard = {name: requests for name, (requests, _) in record_conversations().items()}
-        self._begin = self._heard["store"][1]
+        self.heard = {name: requests for name, (requests, _) in record_conversations().items()}
+        self._begin = self.heard["store"][1]
         self._records = dict(self._sealed(link) for link in self._begin.hashes[2:])
         self._records[list(self._records)[-1]] = bytes(8192)
         self._pool = os.memfd_create("pool")
@@ -103,9 +103,9 @@ class Requests:
             *(p.Lease(places), p.Copy("name", after, True, 0, [1], [3, 2, -1, 9], 1), p.End()),
         ]
         control = [engine, p.Ping({"stored_tokens": 16}), p.Flush(), p.Ping({})]
-        upkeep = [engine, p.Ping({"stored_tokens": 16}), *self._heard["store"][1:], self._begin, p.End()]
+        upkeep = [engine, p.Ping({"stored_tokens": 16}), *self.heard["store"][1:], self._begin, p.End()]
         upkeep += [p.Survey(), p.Clear(["memory"], "model"), p.Clear(["memory", "disk", "remote"]), p.Await()]
-        conversations = (*self._heard.values(), copying, copying[:4], control, upkeep)
+        conversations = (*self.heard.values(), copying, copying[:4], control, upkeep)
         return [stream_of(messages) for messages in conversations]
 
     def run(self, data):

@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import msgspec
 import pytest
 
 from kvhal.service import protocol as p
@@ -13,6 +14,7 @@ from tests.fuzz.replies import Replies
 from tests.fuzz.requests import Requests
 
 WELCOME = p.Welcome(RUN, POOL_BYTES)
+PATIENCE = [p.Await()] * 200  # Those that a survey does not need are refused.
 
 
 def fixture_of(kind):
@@ -77,6 +79,15 @@ def test_the_request_seeds_draw_every_reply(requests):
     kinds = {type(reply) for seed in requests.seeds() for reply in requests.run(seed)}
     assert kinds >= {p.Welcome, p.Done, p.Located, p.Offsets, p.Arrived, p.Shared, p.Copied, p.Refusal}
     assert kinds >= {p.Surveyed, p.Cleared}
+
+
+def test_no_client_can_make_a_survey_too_large_to_send(requests):
+    begin, *storing = requests.heard["store"][1:]
+    huge = msgspec.structs.replace(begin.spaces[0], chunk_tokens=1 << 48, block_bytes=1 << 48)
+    redefining = [begin, *storing, p.Begin([huge], [], begin.stamp_ns), p.End()]
+    for messages in ([p.Ping({"stored_bytes": (1 << 63) - 1})] * 3, redefining):
+        replies = requests.run(stream_of([p.Hello(p.VERSION, "engine"), *messages, p.Survey(), *PATIENCE]))
+        assert p.Surveyed in map(type, replies)
 
 
 def test_damaged_requests(requests):
