@@ -93,6 +93,7 @@ def disk_filled(world, dice):
         os.unlink(ballast.name)
         _until_felt(world, "tier_errors.disk", fill, 0)
         yield
+        ballast.truncate(0)  # A process forked meanwhile holds the file open.
 
 
 STALLS = (sidecar_stopped, store_stopped, engine_stopped)
