@@ -3,7 +3,7 @@ need_system c++ g++
 need_system git git
 need_system shellcheck shellcheck
 pip install --no-compile "$TORCH" "${BASE_PACKAGES[@]}" 'transformers>=5' build \
-  'ruff==0.17.*' 'mypy==2.5.*' import-linter types-PyYAML docker dockerfile promql-parser
+  'ruff==0.17.*' 'mypy==2.5.*' import-linter types-PyYAML docker dockerfile promql-parser matplotlib
 # Debian has no actionlint. The Python package holds no binary: it fetches the makers' own release.
 if command -v micromamba >/dev/null; then
   micromamba create --yes --quiet --prefix "$VIRTUAL_ENV/tools" --override-channels -c conda-forge \

@@ -1,6 +1,7 @@
 """Draws medians as bars, with whiskers from the lowest round to the highest."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,7 +43,7 @@ def draw(path: Path, title: str, panels: Sequence[Panel]) -> None:
     row_inches = 0.9 + 0.25 * max((len(panel.bars) for panel in panels), default=0)
     with rc_context(_STYLE):
         figure = Figure(figsize=(5.5 * columns, 0.4 + rows * row_inches), layout="constrained")
-        figure.suptitle(title, wrap=True)
+        figure.suptitle(textwrap.fill(title, 60 * columns))
         for number, panel in enumerate(panels, start=1):
             _draw_panel(figure.add_subplot(rows, columns, number), panel)
         try:

@@ -16,6 +16,7 @@ from kvhal.config import values
 
 SUBJECTS = {
     "kernels": "time each working kernel's gather and scatter beside a contiguous copy",
+    "serve": "time the first token of a running vLLM server: cold, and on proven hits",
 }
 
 

@@ -1,0 +1,79 @@
+"""Runs the chosen parts, and writes their table as Markdown, JSON and a plot."""
+
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+
+import msgspec
+
+from benchmarks import chats, hits, no_reuse, options, step_cost
+from benchmarks.row import Row, UnprovenError
+from benchmarks.servers import Rig
+from kvhal.bench.plot import Panel, draw
+from kvhal.errors import SetupError
+from kvhal.hal import open_device
+
+VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
+
+
+def main() -> int:
+    arguments = options.parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
+    (logs := arguments.out / "logs").mkdir(parents=True, exist_ok=True)
+    tiers = [tier for tier in options.HITS if tier in arguments.parts]
+    parts: dict[str, Callable[[Rig], list[Row]]] = (
+        {" ".join(tiers): partial(hits.rows, tiers)} if tiers else {}
+    )
+    others = {"no-reuse": no_reuse.rows, "chats": chats.rows, "step": step_cost.rows, "local": _local_rows}
+    parts |= {name: measure for name, measure in others.items() if name in arguments.parts}
+    rows, failures = [], []
+    for name, measure in parts.items():
+        started = time.monotonic()
+        print(f"Measuring {name} ...", end=" ", file=sys.stderr, flush=True)
+        try:
+            # Not in the system's temporary folder, which may be in memory: the disk tiers go here.
+            with tempfile.TemporaryDirectory(dir=arguments.out) as folder, Rig(Path(folder), logs) as rig:
+                rows += measure(rig)
+        except (UnprovenError, SetupError) as error:
+            failures.append(f"{name}: {error}")
+        print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)
+        _write(arguments.out, rows, failures)
+    print((arguments.out / "table.md").read_text())
+    return 1 if failures else 0
+
+
+def _local_rows(_rig: Rig) -> list[Row]:
+    return import_module("benchmarks.local_rows").rows()
+
+
+def _write(out: Path, rows: list[Row], failures: list[str]) -> None:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "lmcache", "torch"))
+    machine = f"{open_device('cpu').info.name}, {len(os.sched_getaffinity(0))} cores; {versions}"
+    lines = [
+        machine,
+        "",
+        "| Measure | Median (lowest-highest) | Result | Target | |",
+        "|---|---|---|---|---|",
+    ]
+    for row in rows:
+        figures = "<br>".join(
+            f"{name}: {spread:{',.0f' if abs(spread.median) >= 100 else '.3g'}} {row.unit}".rstrip()
+            for name, spread in row.figures.items()
+        )
+        lines.append(f"| {row.measure} | {figures} | {row.result} | {row.target} | {VERDICTS[row.met]} |")
+    lines += [f"\nFAILED: {failure}" for failure in failures]
+    (out / "table.md").write_text("\n".join(lines) + "\n")
+    report = {"machine": machine, "rows": rows, "failures": failures}
+    (out / "table.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)))
+    panels = [Panel(row.measure, row.unit, row.figures) for row in rows if len(row.figures) > 1]
+    draw(out / "performance.svg", machine, panels)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,221 @@
+"""A long prompt's time to first token on a hit, above vLLM's own hit in the same engine.
+
+An engine has KV memory for one prompt, and two prompts take turns. So a restore always lands on the other
+prompt's bytes, and a block that it left out would change the answer.
+"""
+
+import ctypes
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from benchmarks.models import SMOLLM2, text
+from benchmarks.row import Row, UnprovenError
+from benchmarks.servers import (
+    BLOCK_TOKENS,
+    CHUNK_TOKENS,
+    HOST,
+    Engine,
+    LMCacheServer,
+    Rig,
+    Sidecar,
+    kvhal_connector,
+)
+from kvhal.bench.spread import Spread
+from kvhal.diagnosis.answers import Step
+from kvhal.diagnosis.client import Completion
+from kvhal.diagnosis.figures import Span
+from kvhal.tiers.record import record_bytes
+
+MODEL = SMOLLM2
+HIT_TOKENS = 4096
+ROUNDS = 8
+LMCACHE_DISK, LMCACHE_VALKEY = "fs_native", "resp"
+# The measure, kvhal's contender, LMCache's, and how many times less time kvhal should take.
+TARGETS = (
+    ("Hit from memory", "kvhal memory", "LMCache memory", 5),
+    ("Hit from memory, through the sidecar", "kvhal sidecar", "LMCache memory", 4),
+    ("Hit from disk, page cache warm", "kvhal disk", "LMCache disk", 3),
+    ("Hit from Valkey", "kvhal valkey", "LMCache valkey", 2),
+)
+
+Prompt = list[int]
+
+
+@dataclass
+class Contender:
+    engine: Engine
+    tier: str
+    lmcache: LMCacheServer | None = None
+    sidecar: Sidecar | None = None
+    hit_ms: list[float] = field(default_factory=list)
+    own_hit_ms: list[float] = field(default_factory=list)
+
+    @property
+    def above_ms(self) -> Spread:
+        return Spread.of([hit - own for hit, own in zip(self.hit_ms, self.own_hit_ms, strict=True)])
+
+
+def rows(tiers: Sequence[str], rig: Rig) -> list[Row]:
+    contenders, prompts, answers = prepare(tiers, rig)
+    copy_ms = race(contenders, prompts, answers, rig)
+    found = []
+    for measure, ours, theirs, factor in TARGETS:
+        if ours in contenders and contenders[ours].tier in tiers:
+            pair = {"kvhal": contenders[ours], "LMCache": contenders[theirs]}
+            figures = {name: contender.above_ms for name, contender in pair.items()}
+            ratio = figures["kvhal"].median / figures["LMCache"].median
+            whole = " against ".join(f"{statistics.median(one.hit_ms):.0f}" for one in pair.values())
+            found.append(
+                Row(
+                    measure=f"{measure}: first token above vLLM's own hit",
+                    unit="ms",
+                    figures=figures | {"one memcpy": Spread.of(copy_ms)},
+                    result=f"{ratio:.2f} of LMCache's; in all {whole} ms",
+                    target=f"≤ 1/{factor} of LMCache's",
+                    met=ratio <= 1 / factor,
+                )
+            )
+    return found
+
+
+def prepare(tiers: Sequence[str], rig: Rig) -> tuple[dict[str, Contender], list[Prompt], list[list[Step]]]:
+    """Returns, with the two prompts, the answers of vLLM's own hit on KV that it computed itself."""
+    contenders = _start(tiers, rig)
+    prompts = [text(random.Random(seed), HIT_TOKENS + 2) for seed in range(2)]
+    # Computing is slow, so kvhal's other engines get the prompts from the tiers that the sidecar fills.
+    computing = {one.engine: one for one in contenders.values() if one.lmcache or one.sidecar}
+    threads = ThreadPoolExecutor(len(computing))
+    try:
+        answers = list(threads.map(lambda one: _compute(one, prompts, rig), computing.values()))
+    finally:
+        threads.shutdown(wait=False)  # After a failure they end with the servers.
+    if any(answer != answers[0] for answer in answers):
+        raise UnprovenError("the engines give different answers before any restore")
+    for contender in contenders.values():
+        if contender.engine not in computing:
+            contender.engine.await_start()
+            for prompt in prompts:
+                _ask(contender.engine, prompt, HIT_TOKENS)
+    return contenders, prompts, answers[0]
+
+
+def race(
+    contenders: dict[str, Contender], prompts: list[Prompt], answers: list[list[Step]], rig: Rig
+) -> list[float]:
+    """After a warm-up round. Each round starts one contender later. Returns the times of a plain copy."""
+    order, copy_ms = list(contenders.values()), []
+    source, target = (ctypes.create_string_buffer(HIT_TOKENS * MODEL.token_bytes) for _ in range(2))
+    ctypes.memset(source, 1, len(source))
+    for number in range(1 + ROUNDS):
+        for contender in order:
+            if contender.lmcache and contender.tier != "memory":
+                contender.lmcache.clear_memory()
+            for prompt, answer in zip(prompts, answers, strict=True):
+                hit, own_hit = _proven_hit(contender, prompt, answer, rig)
+                if number:
+                    contender.hit_ms.append(1e3 * hit.first_token_s)
+                    contender.own_hit_ms.append(1e3 * own_hit.first_token_s)
+        order.append(order.pop(0))
+        started = time.perf_counter()
+        ctypes.memmove(target, source, len(source))
+        copy_ms.append(1e3 * (time.perf_counter() - started))
+    return copy_ms[1:]
+
+
+def _start(tiers: Sequence[str], rig: Rig) -> dict[str, Contender]:
+    def engine(name: str, connector: dict[str, object]) -> Engine:
+        room = HIT_TOKENS + BLOCK_TOKENS
+        return rig.engine(name, MODEL, connector, longest_tokens=room, kv_tokens=room)
+
+    # A pool that holds exactly one prompt has lost each by the time that its turn comes again.
+    one_prompt = HIT_TOKENS // CHUNK_TOKENS * record_bytes(CHUNK_TOKENS * MODEL.token_bytes)
+    ample, disk = 4 * one_prompt, str(rig.folder / "kvhal")
+    port = rig.valkey() if "valkey" in tiers else None
+    url = f"valkey://{HOST}:{port}"
+    sidecar = rig.sidecar(
+        "--memory-size", f"{ample}B", "--disk-path", disk, *["--remote-url", url] * bool(port)
+    )
+    writer = engine("kvhal-sidecar", kvhal_connector(server=str(sidecar.socket)))
+    contenders = {"kvhal sidecar": Contender(writer, "memory", sidecar=sidecar)}
+    connectors = {
+        "memory": kvhal_connector(memory_size=f"{ample}B", disk_path=disk),
+        "disk": kvhal_connector(memory_size=f"{one_prompt}B", disk_path=disk),
+        "valkey": kvhal_connector(memory_size=f"{one_prompt}B", remote_url=url),
+    }
+    contenders |= {
+        f"kvhal {tier}": Contender(engine(f"kvhal-{tier}", connectors[tier]), tier) for tier in tiers
+    }
+    adapters = {
+        ("memory", "disk"): {"type": LMCACHE_DISK, "base_path": str(rig.folder / "lmcache")},
+        ("valkey",): {"type": LMCACHE_VALKEY, "host": HOST, "port": port, "startup_nodes": f"{HOST}:{port}"},
+    }
+    for served, adapter in adapters.items():
+        if wanted := [tier for tier in served if tier in tiers]:
+            server = rig.lmcache(ample, served[-1], adapter)
+            shared = engine(f"lmcache-{served[-1]}", server.connector)
+            contenders |= {f"LMCache {tier}": Contender(shared, tier, server) for tier in wanted}
+    return contenders
+
+
+def _compute(contender: Contender, prompts: list[Prompt], rig: Rig) -> list[list[Step]]:
+    engine, answers = contender.engine, []
+    engine.await_start()
+    for prompt in prompts:
+        _ask(engine, prompt, 0)
+        answers.append(_ask(engine, prompt, HIT_TOKENS).steps)
+    if server := contender.lmcache:
+        chunks = len(prompts) * HIT_TOKENS // CHUNK_TOKENS
+        rig.until(lambda: server.counter("l2_store_completed_objects_chunks") >= chunks, "LMCache to write")
+    elif contender.sidecar:
+        engine.forget_device_cache()  # vLLM refuses until every save has ended.
+        rig.until(contender.sidecar.is_idle, "the sidecar to write")
+    return answers
+
+
+def _proven_hit(
+    contender: Contender, prompt: Prompt, answer: list[Step], rig: Rig
+) -> tuple[Completion, Completion]:
+    engine, server = contender.engine, contender.lmcache
+
+    def peer_hits() -> list[int]:
+        return [server.counter(f"lookup_hit_{level}_tokens") for level in ("l1", "l2")] if server else []
+
+    engine.forget_device_cache()
+    before, peer_before = engine.figures(), peer_hits()
+    hit = _ask(engine, prompt, HIT_TOKENS)
+    time.sleep(0.05)  # What a cache does after a hit must not slow the floor.
+    own_hit = _ask(engine, prompt, HIT_TOKENS)
+    span = Span(before, engine.figures())
+    if server:
+        # It counts a moment later, and looks vLLM's own hit up too.
+        rig.until(lambda: sum(peer_hits()) > sum(peer_before), "LMCache to count the hit")
+        lower = peer_hits()[1] - peer_before[1]
+        served = {server.lower_tier: lower} if lower else {"memory": HIT_TOKENS}
+    else:
+        served = span.rises("restored_tokens")
+    check_hit(engine.name, contender.tier, served, span, [hit.steps, own_hit.steps], answer)
+    return hit, own_hit
+
+
+def check_hit(
+    name: str, tier: str, served: dict[str, int], span: Span, got: list[list[Step]], answer: list[Step]
+) -> None:
+    """`span` covers one hit through the connector and one of vLLM's own."""
+    counted = [span.rise(f"vllm:{kind}prefix_cache_hits") for kind in ("external_", "")]
+    if served != {tier: HIT_TOKENS} or counted != [HIT_TOKENS] * 2:
+        raise UnprovenError(f"{name} did not hit in {tier}: it served {served}, and vLLM counted {counted}")
+    if any(steps != answer for steps in got):
+        raise UnprovenError(f"{name} changed the answer after a hit from {tier}: {got}, not {answer}")
+
+
+def _ask(engine: Engine, prompt: Prompt, cached_tokens: int) -> Completion:
+    completion = engine.client.complete(prompt, 1)
+    if (completion.cached_tokens or 0) != cached_tokens:
+        raise UnprovenError(
+            f"{engine.name} had {completion.cached_tokens} tokens cached, not {cached_tokens}"
+        )
+    return completion

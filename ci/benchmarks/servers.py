@@ -1,0 +1,266 @@
+"""The servers that a benchmark starts, all on loopback, and how each cache's hits are counted."""
+
+import contextlib
+import http.client
+import json
+import math
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.row import UnprovenError
+from kvhal.diagnosis.client import Client
+from kvhal.diagnosis.figures import Figures
+from kvhal.errors import SetupError
+
+HOST = "127.0.0.1"
+BLOCK_TOKENS = 128
+CHUNK_TOKENS = 256
+PATIENCE_S = 900
+VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "PYTHONHASHSEED": "0",
+}
+# LMCache's fastest here; docs/performance.md names the modes that were compared.
+LMCACHE_MODE = "lmcache_driven"
+LMCACHE_FLAGS: tuple[str, ...] = ()
+
+Found = TypeVar("Found")
+
+
+class Model(NamedTuple):
+    name: str
+    token_bytes: int
+    """Of KV, in float32."""
+
+
+class Engine:
+    """A `vllm serve`."""
+
+    def __init__(self, name: str, port: int, rig: "Rig") -> None:
+        self.name = name
+        self.client = Client(f"http://{HOST}:{port}", None, PATIENCE_S)
+        self._port = port
+        self._rig = rig
+
+    def await_start(self) -> None:
+        self._rig.await_port(self._port, "/health")
+        self.client.choose_model(None)
+        for token in range(3):  # A connector introduces itself in the first steps.
+            self.client.complete([token + 300] * 4, 2)
+
+    def figures(self) -> Figures:
+        """They travel only with engine steps."""
+        if (figures := self.client.figures()) is None:
+            raise UnprovenError(f"{self.name} shows no metrics")
+        return figures
+
+    def forget_device_cache(self) -> None:
+        self._rig.until(self.client.reset_prefix_cache, f"{self.name} to empty its prefix cache")
+
+
+class LMCacheServer(NamedTuple):
+    lower_tier: str
+    port: int
+    http_port: int
+
+    @property
+    def connector(self) -> dict[str, object]:
+        return {
+            "kv_connector": "LMCacheMPConnector",
+            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+            "kv_connector_extra_config": {"lmcache.mp.host": f"tcp://{HOST}", "lmcache.mp.port": self.port},
+        }
+
+    def clear_memory(self) -> None:
+        call(self.http_port, "POST", "/cache/clear")
+
+    def counter(self, name: str) -> int:
+        return metrics(self.http_port)[f"lmcache_mp_{name}_total"]
+
+
+class Sidecar(NamedTuple):
+    socket: Path
+    http_port: int
+
+    def is_idle(self) -> bool:
+        """A record is leased until every lower tier has it."""
+        return metrics(self.http_port)["kvhal_pool_leased_bytes"] == 0
+
+
+def kvhal_connector(**settings: object) -> dict[str, object]:
+    return {"kv_connector": "KVHalConnector", "kv_connector_extra_config": settings}
+
+
+class Rig(contextlib.ExitStack):
+    """Starts servers side by side, and stops them all at its end."""
+
+    def __init__(self, folder: Path, logs: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self.logs = logs
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._ports: set[int] = set()
+        self.callback(self._stop)
+
+    def engine(
+        self,
+        name: str,
+        model: Model,
+        connector: Mapping[str, object] | None,
+        *flags: object,
+        longest_tokens: int,
+        kv_tokens: int,
+    ) -> Engine:
+        port = self._free_port()
+        kv_bytes = (kv_tokens + BLOCK_TOKENS) * model.token_bytes  # vLLM keeps one block empty.
+        command = [_program("vllm"), "serve", model.name, "--host", HOST, "--port", port, "--enforce-eager"]
+        command += ["--dtype", "float32", "--block-size", BLOCK_TOKENS, "--max-model-len", longest_tokens]
+        command += [
+            "--kv-cache-memory-bytes",
+            kv_bytes,
+            "--gpu-memory-utilization",
+            0.05,
+            "--max-num-seqs",
+            8,
+        ]
+        command += ["--skip-tokenizer-init", "--enable-prompt-tokens-details", *flags]
+        if connector is not None:
+            command += ["--kv-transfer-config", json.dumps({"kv_role": "kv_both", **connector})]
+        peer = connector is not None and connector["kv_connector"] != "KVHalConnector"
+        self._start(name, command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE} if peer else {})
+        return Engine(name, port, self)
+
+    def lmcache(self, pool_bytes: int, lower_tier: str, adapter: Mapping[str, object]) -> LMCacheServer:
+        server = LMCacheServer(lower_tier, self._free_port(), self._free_port())
+        command = [_program("lmcache"), "server", "--host", HOST, "--port", server.port]
+        command += ["--http-host", HOST, "--http-port", server.http_port, "--chunk-size", CHUNK_TOKENS]
+        command += ["--l1-size-gb", pool_bytes / 2**30, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
+        command += ["--supported-transfer-mode", LMCACHE_MODE, "--l2-prefetch-policy", "retain"]
+        command += ["--l2-adapter", json.dumps(adapter), *LMCACHE_FLAGS]
+        # Its copies may use every core, as kvhal's may.
+        threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+        self._start(
+            f"lmcache-server-{lower_tier}", command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE, **threads}
+        )
+        self.await_port(server.http_port, "/healthcheck")
+        return server
+
+    def sidecar(self, *flags: object) -> Sidecar:
+        # A socket's path must be short.
+        sidecar = Sidecar(
+            Path(self.enter_context(tempfile.TemporaryDirectory())) / "socket", self._free_port()
+        )
+        command = [_program("kvhal"), "serve", "--server", sidecar.socket, "--http-port", sidecar.http_port]
+        self._start("sidecar", [*command, *flags], {})
+        self.await_port(sidecar.http_port, "/metrics")
+        return sidecar
+
+    def valkey(self) -> int:
+        port, program = self._free_port(), shutil.which("valkey-server") or "redis-server"
+        command = [program, "--bind", HOST, "--port", port, "--save", "", "--dir", self.folder]
+        self._start("valkey", command, {})
+        self.until(lambda: "Ready to accept" in self._log("valkey").read_text(), "Valkey")
+        return port
+
+    def await_port(self, port: int, path: str) -> None:
+        def answers() -> bool:
+            with contextlib.suppress(SetupError):
+                return call(port, "GET", path) is not None
+            return False
+
+        self.until(answers, f"a server on port {port}", pause_s=0.5)
+
+    def until(self, check: Callable[[], Found], what: str, pause_s: float = 0.05) -> Found:
+        deadline = time.monotonic() + PATIENCE_S
+        while not (found := check()):
+            for name, process in self._processes.items():
+                if process.poll() is not None:
+                    raise SetupError(f"{name} has ended; see {self._log(name)}")
+            if time.monotonic() > deadline:
+                raise UnprovenError(f"gave up waiting for {what}; see {self.logs}")
+            time.sleep(pause_s)
+        return found
+
+    def _start(self, name: str, command: list[Any], variables: Mapping[str, str]) -> None:
+        with self._log(name).open("w") as log:
+            self._processes[name] = subprocess.Popen(
+                list(map(str, command)),
+                env={**os.environ, **VARIABLES, **variables},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _stop(self) -> None:
+        # LMCache moves an engine's KV into shared-memory files, and leaves them behind.
+        left = {file for process in self._processes.values() for file in _shared_files(process.pid)}
+        for process in self._processes.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        for file in left:
+            file.unlink(missing_ok=True)
+
+    def _log(self, name: str) -> Path:
+        return self.logs / f"{name}.log"
+
+    def _free_port(self) -> int:
+        while True:
+            with socket.create_server((HOST, 0)) as listener:
+                if (port := listener.getsockname()[1]) not in self._ports:
+                    self._ports.add(port)
+                    return int(port)
+
+
+def call(port: int, method: str, path: str) -> str:
+    try:
+        with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE_S)) as connection:
+            connection.request(method, path)
+            reply = connection.getresponse()
+            if reply.status == 200:
+                return reply.read().decode()
+            raise SetupError(f"{path} on port {port} answered {reply.status}")
+    except OSError as error:
+        raise SetupError(f"{path} on port {port}: {error}") from None
+
+
+def metrics(port: int) -> Counter[str]:
+    """Each summed over its labels."""
+    totals = Counter[str]()
+    for family in text_string_to_metric_families(call(port, "GET", "/metrics")):
+        for sample in family.samples:
+            totals[sample.name] += int(sample.value) if math.isfinite(sample.value) else 0
+    return totals
+
+
+def _program(name: str) -> Path:
+    return Path(sys.executable).with_name(name)
+
+
+def _shared_files(pid: int) -> set[Path]:
+    """The files of LMCache's that the process has mapped."""
+    with contextlib.suppress(OSError):
+        paths = (line.split()[-1] for line in Path(f"/proc/{pid}/maps").read_text().splitlines())
+        return {Path(path) for path in paths if path.startswith("/dev/shm/lmcache")}
+    return set()

@@ -1,0 +1,102 @@
+"""Times a running vLLM server's first token: cold, from vLLM's own prefix cache, and restored by kvhal.
+
+Each round is the trial that `kvhal verify` makes, so a hit gets a figure only once it is proven.
+"""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from kvhal.bench.spread import Spread
+from kvhal.diagnosis import trial
+from kvhal.diagnosis.client import Client, Completion
+from kvhal.diagnosis.figures import Figures
+from kvhal.diagnosis.verdicts import Outcome
+
+# Less than any block, so that vLLM's own hit and kvhal's end at the same token.
+TAIL_TOKENS = 8
+
+
+class Result(Struct):
+    prompt_tokens: int
+    restored_tokens: int
+    tiers: list[str]
+    cold_ms: Spread
+    hit_ms: Spread
+    own_hit_ms: Spread | None
+    """None if vLLM's own prefix cache is off."""
+    above_own_hit_ms: Spread | None
+    """Within the same round."""
+
+
+class Report(Struct):
+    model: str
+    rounds: int
+    results: list[Result] = []
+    failures: list[str] = []
+    """A length with a round that proved no hit, or gave a wrong answer, has no result."""
+
+
+class _Round(trial.Trial):
+    own_hit: Completion | None = None
+
+    def _own_hit(self, prompt: list[int], before: Figures) -> Completion | None:
+        self.own_hit = super()._own_hit(prompt, before)
+        return self.own_hit
+
+
+class _UnprovenError(Exception):
+    pass
+
+
+def measure_server(
+    writer: Client,
+    reader: Client,
+    *,
+    prefix_tokens: Sequence[int | None],
+    rounds: int,
+    may_reset: bool,
+    say: Callable[[str], None],
+) -> Report:
+    """`reader` is `writer`, or a second server that shares a tier with it."""
+    report = Report(writer.model, rounds)
+    for prefix in prefix_tokens:
+        tokens = prefix and prefix + TAIL_TOKENS
+        try:
+            report.results.append(
+                _measure([_Round(writer, reader, tokens, may_reset, 0, say) for _ in range(1 + rounds)])
+            )
+        except _UnprovenError as error:
+            report.failures.append(str(error))
+    return report
+
+
+def _measure(rounds: list[_Round]) -> Result:
+    """The first round only warms up."""
+    reports = [_proven(one.run()) for one in rounds][1:]
+    hits = [1e3 * (report.hit_seconds or 0) for report in reports]
+    own = [1e3 * one.own_hit.first_token_s for one in rounds[1:] if one.own_hit]
+    paired = len(own) == len(hits)
+    return Result(
+        prompt_tokens=reports[0].prompt_tokens,
+        restored_tokens=min(sum((report.restored_tokens or {}).values()) for report in reports),
+        tiers=sorted({tier for report in reports for tier in report.restored_tokens or ()}),
+        cold_ms=Spread.of([1e3 * (report.cold_seconds or 0) for report in reports]),
+        hit_ms=Spread.of(hits),
+        own_hit_ms=Spread.of(own) if paired else None,
+        above_own_hit_ms=Spread.of([a - b for a, b in zip(hits, own, strict=True)]) if paired else None,
+    )
+
+
+def _proven(report: trial.Report) -> trial.Report:
+    checks = report.checks
+    faults = [check.detail for check in checks.values() if check.outcome is Outcome.FAILED]
+    faults += ["other requests ran meanwhile; measure an idle server"] if report.busy else []
+    faults += [
+        checks[name].detail for name in ("hit", "answer") if checks[name].outcome is not Outcome.PASSED
+    ]
+    faults += [] if report.restored_tokens else ["kvhal's figures on /metrics do not show the hit"]
+    if faults:
+        length = f" of {report.prompt_tokens} tokens" if report.prompt_tokens else ""
+        raise _UnprovenError(f"no proven hit for a prompt{length}: {faults[0]}")
+    return report

@@ -1,0 +1,94 @@
+"""`kvhal bench serve`."""
+
+import argparse
+import os
+
+from rich.console import Console
+from rich.table import Table
+
+from kvhal.bench.plot import Panel
+from kvhal.bench.serve import TAIL_TOKENS, Report, Result, measure_server
+from kvhal.bench.spread import Spread
+from kvhal.cli.bench import count
+from kvhal.config import values
+from kvhal.diagnosis.client import KEY_VARIABLE, Client
+from kvhal.diagnosis.text import flag, printable
+from kvhal.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="an idle server, such as http://localhost:8000")
+    parser.add_argument(
+        "second_url", metavar="SECOND_URL", nargs="?", help="time the hits here, on what the first stored"
+    )
+    parser.add_argument(
+        "--reset",
+        action="store_true",
+        help="empty vLLM's own prefix cache in each round, for all its users, to get past it",
+    )
+    parser.add_argument(
+        "--tokens",
+        type=flag(values.token_count),
+        action="append",
+        help=f"a prefix to restore, best in whole chunks; the prompt has {TAIL_TOKENS} more. "
+        "May be repeated (default: about 2048)",
+    )
+    parser.add_argument("--rounds", type=count, default=5, help="timed prompts of each length (default: 5)")
+    parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
+    parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
+    parser.add_argument(
+        "--timeout",
+        type=flag(values.duration),
+        default="5min",
+        help="the longest that a server may stay silent (default: %(default)s)",
+    )
+
+
+def measure(arguments: argparse.Namespace) -> Report:
+    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
+    urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
+    clients = [Client(url, key, arguments.timeout) for url in urls]
+    if len({client.url for client in clients}) < len(clients):
+        raise SetupError("both URLs are the same; give another server's, or leave the second out")
+    prefixes = list(dict.fromkeys(arguments.tokens or ()))
+    for client in clients:
+        client.choose_model(arguments.model)
+        # Now, so that the shorter prompts are not measured in vain.
+        if client.longest_tokens and max(prefixes, default=0) > (room := client.longest_tokens - 32):
+            raise SetupError(f"the model has room for a prefix of {max(room, 0)} tokens; lower --tokens")
+    with Console(stderr=True).status("") as status:
+        return measure_server(
+            clients[0],
+            clients[-1],
+            prefix_tokens=prefixes or [None],
+            rounds=arguments.rounds,
+            may_reset=arguments.reset,
+            say=status.update,
+        )
+
+
+def show(report: Report, console: Console) -> None:
+    if not report.results:
+        return
+    console.print(printable(report.model))
+    console.print(f"time to first token in ms; median (lowest-highest) of {report.rounds} rounds")
+    table = Table("restored tokens", "first token", "ms")
+    for result in report.results:
+        for name, spread in _timings(result).items():
+            table.add_row(str(result.restored_tokens), name, f"{spread:.1f}")
+        if result.above_own_hit_ms:
+            table.add_row(
+                str(result.restored_tokens), "above vLLM's own hit", f"{result.above_own_hit_ms:.1f}"
+            )
+        table.add_section()
+    console.print(table)
+
+
+def chart(report: Report) -> tuple[str, list[Panel]]:
+    panels = [Panel(f"{result.restored_tokens} tokens", "ms", _timings(result)) for result in report.results]
+    return f"Time to first token: {printable(report.model)}", panels
+
+
+def _timings(result: Result) -> dict[str, Spread]:
+    timings = {"cold": result.cold_ms, printable(f"kvhal, from {' and '.join(result.tiers)}"): result.hit_ms}
+    return timings | ({"vLLM's own hit": result.own_hit_ms} if result.own_hit_ms else {})

@@ -1,0 +1,67 @@
+"""What ci/bench accepts as proof, and its arithmetic. It runs only by hand, as it takes minutes."""
+
+import importlib
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from kvhal.diagnosis.answers import Step
+from kvhal.diagnosis.figures import Figures, Span
+
+CI = Path(__file__).parents[2] / "ci"
+ANSWER = [Step("a", {"a": -1.0, "b": -2.0})]
+
+
+@pytest.fixture
+def part(monkeypatch):
+    monkeypatch.syspath_prepend(CI)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+def span(external, own):
+    counts = Counter({"vllm:external_prefix_cache_hits": external, "vllm:prefix_cache_hits": own})
+    return Span(*(Figures(values, True, True, "0", 1, 0) for values in (Counter(), counts)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"served": {"memory": 4096}}, "did not hit in disk"),
+        ({"served": {"disk": 3840}}, "did not hit in disk"),
+        ({"served": {"disk": 3840, "memory": 256}}, "did not hit in disk"),
+        ({"span": span(0, 8192)}, "did not hit in disk"),
+        ({"span": span(8192, 0)}, "did not hit in disk"),
+        ({"got": [[Step("a", {"a": -1.0, "b": -2.0000001})], ANSWER]}, "changed the answer"),
+    ],
+)
+def test_a_hit_counts_only_if_whole_from_its_tier_and_exact(part, change, message):
+    proof = {"served": {"disk": 4096}, "span": span(4096, 4096), "got": [ANSWER, ANSWER], "answer": ANSWER}
+    part("hits").check_hit("engine", "disk", **proof)
+    with pytest.raises(part("row").UnprovenError, match=message):
+        part("hits").check_hit("engine", "disk", **proof | change)
+
+
+def test_batched_answers_may_differ_only_by_rounding(part):
+    part("models").require_same(ANSWER, [Step("a", {"a": -1.00001, "b": -2.0})])
+    with pytest.raises(part("row").UnprovenError):
+        part("models").require_same(ANSWER, [Step("a", {"a": -1.01, "b": -2.0})])
+
+
+def test_the_interval_is_of_pairs_and_narrows_with_their_number(part):
+    interval = part("no_reuse").change_interval
+    drifting = [100 + 10 * number for number in range(64)]
+    assert interval([1.03 * value for value in drifting], drifting) == pytest.approx((0.03,) * 3)
+    assert interval([1.1, 1 / 1.1] * 32, [1] * 64) == pytest.approx((0, -0.0237, 0.0243), abs=1e-4)
+    assert interval([1.1, 1 / 1.1] * 128, [1] * 256) == pytest.approx((0, -0.0119, 0.0120), abs=1e-4)
+
+
+def test_a_wrong_part_is_refused_before_anything_is_installed(tmp_path):
+    variables = {**os.environ, "PYTHON": sys.executable, "CI_ENV_DIR": str(tmp_path / "environments")}
+    ended = subprocess.run([CI / "bench", "dusk"], env=variables, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert "no part 'dusk'; use memory, disk" in ended.stderr
+    assert not list(tmp_path.iterdir())
