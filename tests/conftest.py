@@ -11,5 +11,6 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("KVHAL_")]:
-        monkeypatch.delenv(name)
+    for name in list(os.environ):
+        if name.startswith(("KVHAL_", "LMCACHE_", "UCM_", "MOONCAKE_")) and name != "LMCACHE_TRACK_USAGE":
+            monkeypatch.delenv(name)

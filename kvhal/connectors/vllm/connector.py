@@ -9,7 +9,8 @@ from typing import Any
 from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
 
-from kvhal.config import Settings, load_settings
+from kvhal.config import Settings
+from kvhal.config.settings import Resolved, resolve
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
@@ -36,15 +37,16 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         # Both halves make the same checks, so a set-up that cannot work is refused on every rank.
         _check_engine(vllm_config)
         self._groups = versions.cached_groups(vllm_config, kv_cache_config)
-        given = load_settings(self._kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config")
-        self._settings = _fit_chunks(given, self._groups)
-        if _sidecar_copies(given) and getattr(vllm_config.model_config, "enable_sleep_mode", False):
+        given = _resolve(self._kv_transfer_config)
+        self._settings = _fit_chunks(given.settings, self._groups)
+        if _sidecar_copies(self._settings) and getattr(vllm_config.model_config, "enable_sleep_mode", False):
             raise SetupError(
                 "transfer_mode is server, but sleep mode replaces the KV memory that the sidecar would hold "
                 "open; set transfer_mode to worker"
             )
         self._beside_other_connectors = _require_recompute(self._kv_transfer_config, role)
         if role == KVConnectorRole.SCHEDULER:
+            given.log_notes()
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._groups, self._settings)
 
     @property
@@ -54,7 +56,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         """In `server` mode the KV cache must be memory that another process can open."""
-        settings = load_settings(kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config")
+        settings = _resolve(kv_transfer_config).settings
         access = super().kv_cache_access(kv_transfer_config)
         return type(access).LEGACY_IPC if _sidecar_copies(settings) else access
 
@@ -181,6 +183,10 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         per_engine_labelvalues: dict[int, list[object]],
     ) -> PrometheusMetrics:
         return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _resolve(kv_transfer_config: Any) -> Resolved:
+    return resolve(kv_transfer_config.kv_connector_extra_config or {}, "kv_connector_extra_config")
 
 
 def _sidecar_copies(settings: Settings) -> bool:
