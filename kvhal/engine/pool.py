@@ -1,6 +1,5 @@
 """The memory tier's bookkeeping: which record is where, who is using it, and what goes next."""
 
-import heapq
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -8,21 +7,25 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvhal.engine.allocator import Allocator
+from kvhal.engine.catalog import Catalog
+from kvhal.engine.lookup import MEMORY
 from kvhal.tiers.tier import Recency
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """A record while it is leased."""
+
     key: bytes
     offset: int
     size_bytes: int
-    rank: int
+    rank: int = 0
+    """What it enters the catalog with."""
     leases: int = 1
     source: str | None = None
     """Where its bytes came from. None until they are there."""
     failure: str | None = None
     """Why they never will be, or are withdrawn. It is out of the index, and freed with its last lease."""
-    queued: bool = False
 
 
 class Pool:
@@ -36,27 +39,31 @@ class Pool:
         self.on_change: Callable[[bytes, bool], None] = lambda _key, _held: None
         """Told, under the pool's lock, of each record that arrives or leaves."""
         self._allocator = Allocator(size_bytes)
-        self._entries: dict[bytes, Entry] = {}
-        # At most one item for an entry. Ranks only rise, so an outdated item is put right when it surfaces.
-        self._queue: list[tuple[int, bytes]] = []
+        self._catalog = Catalog()
+        self._leased: dict[bytes, Entry] = {}
         self._changed = threading.Condition()
         self._frozen = False
 
     def holds(self, keys: Iterable[bytes]) -> list[bool]:
         with self._changed:
-            return [self._ready(key) is not None for key in keys]
+            return self._catalog.holds(keys)
+
+    def records(self) -> dict[bytes, int]:
+        """The size of each, by key."""
+        with self._changed:
+            return {key: place[1] for key in self._catalog if (place := self._catalog.place(key))}
 
     def touch(self, uses: Iterable[tuple[bytes, Recency]]) -> None:
         with self._changed:
             for key, recency in uses:
-                if (entry := self._entries.get(key)) is not None:
-                    entry.rank = max(entry.rank, recency.rank)
+                self._raise_rank(key, recency.rank)
 
     def lease(self, key: bytes) -> Entry | None:
         """The record, if its bytes are there."""
         with self._changed:
-            if (entry := self._ready(key)) is not None:
-                self._add_lease(entry)
+            if (entry := self._entry(key)) is None or entry.source is None:
+                return None
+            self._add_lease(entry)
             return entry
 
     def share(self, entry: Entry) -> None:
@@ -76,24 +83,27 @@ class Pool:
             return "full"
         deadline = time.monotonic() + wait_s
         with self._changed:
-            while (entry := self._entries.get(key)) is None:
+            while (entry := self._entry(key)) is None:
                 if self._frozen:
                     return "full"
                 if (offset := self._allocator.take(size_bytes)) is not None:
-                    entry = self._entries[key] = Entry(key, offset, size_bytes, recency.rank)
+                    entry = self._leased[key] = Entry(key, offset, size_bytes, recency.rank)
                     self.used_bytes += size_bytes
                     self.leased_bytes += size_bytes
                     return entry, True
-                victim = self._next_victim() if self.leased_bytes + size_bytes <= self.size_bytes else None
+                may_fit = self.leased_bytes + size_bytes <= self.size_bytes
+                victim = self._catalog.next_victim(self._leased) if may_fit else None
                 if victim is None:
                     if (left_s := deadline - time.monotonic()) <= 0:
                         return "busy"
                     self._changed.wait(left_s)
-                elif spare_own and recency.builds_on(victim.rank):
+                elif spare_own and recency.builds_on(victim[1]):
                     return "full"
                 else:
-                    self._evict(victim)
-            entry.rank = max(entry.rank, recency.rank)
+                    self._free(*self._catalog.remove_victim())
+                    self.evictions += 1
+                    self.on_change(victim[0], False)
+            self._raise_rank(key, recency.rank)
             self._add_lease(entry)
             return entry, False
 
@@ -109,8 +119,9 @@ class Pool:
             if entry.source is None and entry.failure is None:
                 entry.source, entry.failure = source, failure
                 if source is None:
-                    del self._entries[entry.key]
+                    del self._leased[entry.key]
                 else:
+                    self._catalog.add(entry.key, entry.offset, entry.size_bytes, entry.rank)
                     self.on_change(entry.key, True)
                 self._changed.notify_all()
 
@@ -127,56 +138,40 @@ class Pool:
             self.leased_bytes -= entry.size_bytes
             if entry.source is None or entry.failure:
                 self.settle(entry, failure="abandoned")
-                self._free(entry)
-            elif not entry.queued:
-                entry.queued = True
-                heapq.heappush(self._queue, (entry.rank, entry.key))
+                self._free(entry.offset, entry.size_bytes)
+            else:
+                del self._leased[entry.key]
+                self._catalog.queue(entry.key)
             self._changed.notify_all()
 
     def clear(self, covers: Callable[[bytes], bool]) -> int:
         """Withdraw records by key, and count them. A copy from one ends well; a filling comes to nothing."""
         with self._changed:
-            entries = [self._entries.pop(key) for key in list(self._entries) if covers(key)]
-            self._queue = sorted(item for item in self._queue if item[1] in self._entries)
-            for entry in entries:
-                entry.failure = "missing"
-                if entry.source is not None:
-                    self.on_change(entry.key, False)
-                if not entry.leases:
-                    self._free(entry)
+            keys = list(filter(covers, self._catalog))
+            for key, place in zip(keys, self._catalog.remove(keys), strict=True):
+                self.on_change(key, False)
+                if key not in self._leased:
+                    self._free(*place)
+            for key in list(filter(covers, self._leased)):
+                self._leased.pop(key).failure = "missing"
             self._changed.notify_all()
-            return sum(entry.source is not None for entry in entries)
+            return len(keys)
 
-    def _ready(self, key: bytes) -> Entry | None:
-        entry = self._entries.get(key)
-        return entry if entry is not None and entry.source is not None else None
+    def _entry(self, key: bytes) -> Entry | None:
+        if (entry := self._leased.get(key)) is None and (place := self._catalog.place(key)):
+            entry = Entry(key, *place, leases=0, source=MEMORY)
+        return entry
 
     def _add_lease(self, entry: Entry) -> None:
         if not entry.leases:
             self.leased_bytes += entry.size_bytes
+            self._leased[entry.key] = entry
         entry.leases += 1
 
-    def _next_victim(self) -> Entry | None:
-        """It is left at the top of the queue."""
-        while self._queue:
-            rank, key = self._queue[0]
-            entry = self._entries[key]
-            if entry.leases:
-                entry.queued = False
-                heapq.heappop(self._queue)
-            elif entry.rank != rank:
-                heapq.heapreplace(self._queue, (entry.rank, key))
-            else:
-                return entry
-        return None
+    def _raise_rank(self, key: bytes, rank: int) -> None:
+        if not self._catalog.raise_rank(key, rank) and (filling := self._leased.get(key)):
+            filling.rank = max(filling.rank, rank)
 
-    def _evict(self, victim: Entry) -> None:
-        heapq.heappop(self._queue)
-        del self._entries[victim.key]
-        self._free(victim)
-        self.evictions += 1
-        self.on_change(victim.key, False)
-
-    def _free(self, entry: Entry) -> None:
-        self._allocator.give_back(entry.offset, entry.size_bytes)
-        self.used_bytes -= entry.size_bytes
+    def _free(self, offset: int, size_bytes: int) -> None:
+        self._allocator.give_back(offset, size_bytes)
+        self.used_bytes -= size_bytes

@@ -40,12 +40,15 @@ def test_the_pool_evicts_the_lowest_rank_that_is_not_leased(chance, sizes):
     pool, leases, ranks, ready = Pool(SIZE), [], {}, {}
     size_of = {bytes([name]): chance.choice(sizes) for name in range(12)}
 
+    def idle():
+        return set(ready) - {entry.key for entry in leases if entry.source}
+
     def on_change(key, held):
         if held:
             ready[key] = next(entry for entry in leases if entry.key == key and entry.source)
         else:
-            idle = [other for other, entry in ready.items() if entry not in leases]
-            assert key == min(idle, key=lambda other: (ranks[other], other))
+            assert key in idle()
+            assert ranks[key] == min(ranks[other] for other in idle())
             del ready[key]
 
     pool.on_change = on_change
@@ -60,7 +63,7 @@ def test_the_pool_evicts_the_lowest_rank_that_is_not_leased(chance, sizes):
                 leases.append(reserved[0])
             else:  # Only leases stand in the way: by their total, or by where they lie.
                 no_room = pool.leased_bytes + size_of[key] > SIZE
-                assert no_room or (len(sizes) > 1 and all(entry in leases for entry in ready.values()))
+                assert no_room or (len(sizes) > 1 and not idle())
         elif action == "touch":
             pool.touch([(key, recency)])
             ranks[key] = max(recency.rank, ranks.get(key, 0))
@@ -70,7 +73,8 @@ def test_the_pool_evicts_the_lowest_rank_that_is_not_leased(chance, sizes):
             pool.release(leases.pop(chance.randrange(len(leases))))
         elif leases:
             pool.settle(chance.choice(leases), **{"source" if action == "fill" else "failure": "x"})
-        living = {*leases, *ready.values()}
+        living = {*leases, *(ready[key] for key in idle())}
+        assert all(entry.offset == ready[entry.key].offset for entry in leases if entry.source)
         cells = [at for entry in living for at in range(entry.offset, entry.offset + entry.size_bytes)]
         assert len(cells) == len(set(cells) & set(range(SIZE))) == pool.used_bytes
         assert pool.leased_bytes == sum(entry.size_bytes for entry in set(leases))

@@ -127,7 +127,7 @@ class Requests:
             assert storage.flush(WAIT_S)
         assert not self._escaped, self._escaped
         assert (storage.pool.leased_bytes, common.engines, common.shares) == (0, {}, {})
-        assert storage.pool.used_bytes == sum(entry.size_bytes for entry in storage.pool._entries.values())
+        assert storage.pool.used_bytes == sum(storage.pool.records().values())
         return wire.replies
 
     def _sealed(self, link):

@@ -244,9 +244,9 @@ class Engine:
         assert not any((half._tracked, half._unsaved, half.loader.in_flight, half.saver.busy))
         for number, (rank, cache) in enumerate(zip(self.ranks, self.caches, strict=True)):
             assert not any((rank.connector._worker._loads, rank.connector._worker._saves))
-            entries = cache.runtime.home.storage.pool._entries
+            entries = cache.runtime.home.storage.pool.records()
             assert cache.stats()["pool_leased_bytes"] == 0
-            assert cache.stats()["pool_used_bytes"] == sum(entry.size_bytes for entry in entries.values())
+            assert cache.stats()["pool_used_bytes"] == sum(entries.values())
             assert half._index._memories[number] == set(entries)
 
     def close(self):
