@@ -10,8 +10,7 @@ import torch
 from msgspec import Struct
 
 from kvhal.bench.spread import Spread
-from kvhal.bench.workload import LAYOUTS, TIMEOUT_S, Layout, Workload
-from kvhal.errors import SetupError
+from kvhal.bench.workload import LAYOUTS, TIMEOUT_S, Layout, Workload, require_measurable
 from kvhal.hal import (
     Copier,
     CopyPlan,
@@ -52,17 +51,7 @@ class Report(Struct):
 
 
 def measure_kernels(device: Device, *, size_bytes: int, threads: int, rounds: int) -> Report:
-    if device.evidence is Evidence.SIMULATED:
-        raise SetupError(f"{device} is simulated, so its speed would mean nothing; choose a real platform")
-    if not device.info.physical:
-        raise SetupError(f"no hardware was seen behind {device}, so it has no speed; run this on a real one")
-    if size_bytes < (least := max(layout.chunk_bytes for layout in LAYOUTS)):
-        raise SetupError(f"a size of {size_bytes} bytes holds no whole chunk; give at least {least >> 20}MiB")
-    needed_bytes = (3 if device.info.shares_host_memory else 2) * size_bytes
-    if needed_bytes > (free_bytes := device.free_memory_bytes()):
-        raise SetupError(
-            f"that size needs {needed_bytes} bytes and {device} has {free_bytes}; give a smaller one"
-        )
+    require_measurable(device, size_bytes)
     states = {name: load_kernel(device, name)[1] for name in kernel_names()}
     copiers = {name: Copier(device, name) for name, state in states.items() if state.works}
     report = Report(
@@ -74,7 +63,7 @@ def measure_kernels(device: Device, *, size_bytes: int, threads: int, rounds: in
         rounds=rounds,
         kernels={name: ": ".join(filter(None, (s.state.value, s.reason))) for name, s in states.items()},
     )
-    with _torch_threads(threads), ExitStack() as stack:
+    with torch_threads(threads), ExitStack() as stack:
         count = threads if device.torch_type == "cpu" else 1
         streams = [stack.enter_context(device.create_stream()) for _ in range(count)]
         for layout in LAYOUTS:
@@ -87,10 +76,10 @@ def _measure_layout(
 ) -> None:
     workload = Workload(streams[0].device, layout, size_bytes)
     for direction, plan in workload.plans.items():
-        limit_name, limit = _limit(workload, direction, streams)
+        limit_name, limit = contiguous_copy(workload, direction, streams)
         methods = {limit_name: limit}
         for name, copier in copiers.items():
-            copy = partial(_copy_and_wait, copier, plan, streams[0])
+            copy = partial(copy_and_wait, copier, plan, streams[0])
             case = f"{name}, {layout.name} {direction.value}"
             try:
                 if workload.copies_rightly(copy, direction, streams[0]):
@@ -101,7 +90,7 @@ def _measure_layout(
                 report.refusals.append(f"{case}: {refusal}")
             except DeviceError as error:
                 report.failures.append(f"{case}: {error}")
-        seconds = _time_interleaved(methods, report.rounds)
+        seconds = time_interleaved(methods, report.rounds)
         for name, times in seconds.items():
             speeds = Spread.of([plan.size_bytes / taken / 1e9 for taken in times])
             ratios = Spread.of([best / taken for best, taken in zip(seconds[limit_name], times, strict=True)])
@@ -109,11 +98,13 @@ def _measure_layout(
     workload.host.close()
 
 
-def _copy_and_wait(copier: Copier, plan: CopyPlan, stream: Stream) -> None:
+def copy_and_wait(copier: Copier, plan: CopyPlan, stream: Stream) -> None:
     copier.copy(plan, stream).wait(TIMEOUT_S)
 
 
-def _limit(workload: Workload, direction: Direction, streams: list[Stream]) -> tuple[str, Callable[[], None]]:
+def contiguous_copy(
+    workload: Workload, direction: Direction, streams: list[Stream]
+) -> tuple[str, Callable[[], None]]:
     """The contiguous copy, shared among the streams, and its name."""
     ends = (workload.host.tensor, workload.pool[: workload.size_bytes])
     target, source = ends if direction is Direction.TO_HOST else reversed(ends)
@@ -134,7 +125,7 @@ def _limit(workload: Workload, direction: Direction, streams: list[Stream]) -> t
     return "memcpy" if on_cpu else "pinned copy" if workload.host.pinned else "pageable copy", copy
 
 
-def _time_interleaved(methods: dict[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
+def time_interleaved(methods: dict[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
     """After a warm-up round. Each round starts one method later, so that none is always first."""
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     names = list(methods)
@@ -148,7 +139,7 @@ def _time_interleaved(methods: dict[str, Callable[[], None]], rounds: int) -> di
 
 
 @contextmanager
-def _torch_threads(threads: int) -> Iterator[None]:
+def torch_threads(threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

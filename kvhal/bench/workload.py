@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+import xxhash
 
-from kvhal.hal import CopyPlan, Device, Direction, Pages, PageTable, Stream
+from kvhal.errors import SetupError
+from kvhal.hal import CopyPlan, Device, Direction, Evidence, Pages, PageTable, Stream
 
 BLOCK_TOKENS = 16
 CHUNK_BLOCKS = 256 // BLOCK_TOKENS
 TIMEOUT_S = 120.0
+_PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -32,24 +35,78 @@ LAYOUTS = (
 )
 
 
-class Workload:
-    """As many whole chunks as fit `size_bytes`. Close `host` after use."""
+def require_measurable(device: Device, size_bytes: int) -> None:
+    if device.evidence is Evidence.SIMULATED:
+        raise SetupError(f"{device} is simulated, so its speed would mean nothing; choose a real platform")
+    if not device.info.physical:
+        raise SetupError(f"no hardware was seen behind {device}, so it has no speed; run this on a real one")
+    if size_bytes < (least := max(layout.chunk_bytes for layout in LAYOUTS)):
+        raise SetupError(f"a size of {size_bytes} bytes holds no whole chunk; give at least {least >> 20}MiB")
+    needed_bytes = (3 if device.info.shares_host_memory else 2) * size_bytes
+    if needed_bytes > (free_bytes := device.free_memory_bytes()):
+        raise SetupError(
+            f"that size needs {needed_bytes} bytes and {device} has {free_bytes}; give a smaller one"
+        )
+
+
+class PagedKv:
+    """Cache tensors, and the `ids` of a shuffled half of their blocks: as many chunks as fit `size_bytes`."""
 
     def __init__(self, device: Device, layout: Layout, size_bytes: int) -> None:
-        self._chunks = size_bytes // layout.chunk_bytes
-        self.size_bytes = self._chunks * layout.chunk_bytes
+        self.chunks = size_bytes // layout.chunk_bytes
+        self.size_bytes = self.chunks * layout.chunk_bytes
         self.pool = device.allocate(2 * self.size_bytes)
-        self.host = device.allocate_host(self.size_bytes)
-        blocks = 2 * self._chunks * CHUNK_BLOCKS
+        blocks = 2 * self.chunks * CHUNK_BLOCKS
         shapes = [(planes, blocks, BLOCK_TOKENS * size) for planes, size in layout.tensors]
         parts = self.pool.split_with_sizes(
             [planes * blocks * run_bytes for planes, blocks, run_bytes in shapes]
         )
-        self._tensors = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        self._ids = random.Random(0).sample(range(blocks), blocks // 2)
-        table = PageTable(pages for tensor in self._tensors for pages in Pages.of(tensor, block_axis=1))
+        self.tensors = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self.ids = random.Random(0).sample(range(blocks), blocks // 2)
+
+    def fill(self, stream: Stream) -> None:
+        """Noise in the blocks of `ids`, and zeros in the others."""
+        for tensor, paged, _ in self._contents():
+            stream.copy(tensor, paged)
+            stream.synchronize(TIMEOUT_S)
+
+    def clear(self, stream: Stream) -> None:
+        zeros = torch.zeros(_PIECE_BYTES, dtype=torch.uint8)
+        for piece in self.pool.split(_PIECE_BYTES):
+            stream.copy(piece, zeros[: len(piece)])
+        stream.synchronize(TIMEOUT_S)
+
+    def digest(self, stream: Stream) -> bytes:
+        """Of every byte, so that a stray write shows too."""
+        state, landed = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
+        for piece in self.pool.split(_PIECE_BYTES):
+            stream.copy(torch.frombuffer(landed, dtype=torch.uint8)[: len(piece)], piece)
+            stream.synchronize(TIMEOUT_S)
+            state.update(landed[: len(piece)])
+        return state.digest()
+
+    def _contents(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Each cache tensor, what `fill` puts in it, and the blocks of `ids` packed by chunk."""
+        generator = torch.Generator().manual_seed(0)
+        most_bytes = max(tensor.numel() for tensor in self.tensors) // 2
+        noise = torch.empty(most_bytes // 8, dtype=torch.int64).random_(generator=generator)
+        for number, tensor in enumerate(self.tensors):
+            packed = noise[: tensor.numel() // 16] + number
+            planes, blocks, run_bytes = tensor.shape
+            paged = torch.zeros(planes, blocks, run_bytes // 8, dtype=torch.int64)
+            paged[:, self.ids] = packed.view(len(self.ids), planes, -1).transpose(0, 1)
+            yield tensor, paged.view(torch.uint8), packed.view(torch.uint8).view(self.chunks, -1)
+
+
+class Workload(PagedKv):
+    """With a host slot for each chunk. Close `host` after use."""
+
+    def __init__(self, device: Device, layout: Layout, size_bytes: int) -> None:
+        super().__init__(device, layout, size_bytes)
+        self.host = device.allocate_host(self.size_bytes)
+        table = PageTable(pages for tensor in self.tensors for pages in Pages.of(tensor, block_axis=1))
         slots = range(0, self.size_bytes, layout.chunk_bytes)
-        self.plans = {way: CopyPlan(way, table, self._ids, self.host, slots) for way in Direction}
+        self.plans = {way: CopyPlan(way, table, self.ids, self.host, slots) for way in Direction}
 
     def copies_rightly(self, copy: Callable[[], None], direction: Direction, stream: Stream) -> bool:
         """Fill the source, clear the target, copy, and compare every byte of both."""
@@ -72,16 +129,10 @@ class Workload:
 
     def _images(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Each cache tensor and its part of the slots, each followed by what it holds after either copy."""
-        sizes = [CHUNK_BLOCKS * tensor[:, 0].numel() for tensor in self._tensors]
-        parts = self.host.tensor.view(self._chunks, -1).split_with_sizes(sizes, dim=1)
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.empty(self._chunks * max(sizes) // 8, dtype=torch.int64).random_(generator=generator)
-        for number, (tensor, slots) in enumerate(zip(self._tensors, parts, strict=True)):
-            packed = noise[: slots.numel() // 8] + number
-            planes, blocks, run_bytes = tensor.shape
-            paged = torch.zeros(planes, blocks, run_bytes // 8, dtype=torch.int64)
-            paged[:, self._ids] = packed.view(len(self._ids), planes, -1).transpose(0, 1)
-            yield tensor, paged.view(torch.uint8), slots, packed.view(torch.uint8).view(slots.shape)
+        sizes = [CHUNK_BLOCKS * tensor[:, 0].numel() for tensor in self.tensors]
+        parts = self.host.tensor.view(self.chunks, -1).split_with_sizes(sizes, dim=1)
+        for (tensor, paged, packed), slots in zip(self._contents(), parts, strict=True):
+            yield tensor, paged, slots, packed
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:

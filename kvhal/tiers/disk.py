@@ -317,6 +317,14 @@ class DiskTier(Tier):
             log.warning("Could not check the size of %s: %s", self._root, error)
 
 
+def used_bytes(folder: Path) -> int:
+    """By the folder's ledger, which it leaves as it is."""
+    with contextlib.suppress(FileNotFoundError):
+        if counts := ledger.parse((folder / f"kvhal-v{VERSION}" / "ledger").read_bytes()):
+            return sum(counts)
+    return sum(size_bytes for _, size_bytes in DiskTier(folder, None).records())
+
+
 def _stat(path: str) -> os.stat_result | None:
     try:
         return os.stat(path)

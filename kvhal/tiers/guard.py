@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_READ_THREADS = 4
+READ_THREADS = 4
 _FAILURES_TO_TRIP = 3
 RETRY_S = 1.0
 
@@ -75,7 +75,7 @@ class GuardedTier:
         self.host_local = tier.host_local
         self._timeout_s = timeout_s
         self._stats = stats
-        self.readers = Workers(f"kvhal-{tier.name}-read", _READ_THREADS)
+        self.readers = Workers(f"kvhal-{tier.name}-read", READ_THREADS)
         self.writer = Workers(f"kvhal-{tier.name}-write", 1)
         self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
         self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")

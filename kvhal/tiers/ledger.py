@@ -40,6 +40,12 @@ class Usage:
         os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), 0)
 
 
+def parse(data: bytes) -> list[int] | None:
+    """None if it is damaged."""
+    whole = data[_COUNTS.size :] == xxhash.xxh3_64_digest(data[: _COUNTS.size])
+    return list(_COUNTS.unpack_from(data)) if whole else None
+
+
 @contextlib.contextmanager
 def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
     """Exclude every other thread, process and host. A missing or damaged ledger is rebuilt by `recount`.
@@ -49,9 +55,8 @@ def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
     descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        data = os.pread(descriptor, _COUNTS.size + _CHECKSUM_BYTES, 0)
-        if data[_COUNTS.size :] == xxhash.xxh3_64_digest(data[: _COUNTS.size]):
-            usage = Usage(descriptor, list(_COUNTS.unpack_from(data)))
+        if counts := parse(os.pread(descriptor, _COUNTS.size + _CHECKSUM_BYTES, 0)):
+            usage = Usage(descriptor, counts)
         else:
             usage = Usage(descriptor, [recount(bucket) for bucket in range(BUCKETS)])
             usage.save()

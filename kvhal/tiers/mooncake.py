@@ -31,7 +31,7 @@ from kvhal.tiers.tier import Recency, Tier
 log = logging.getLogger(__name__)
 
 _PREFIX = f"kvhal-v{VERSION}-"
-_KEYS_PER_CALL = 512
+KEYS_PER_CALL = 512
 """Thousands of transfers in one call overflow the client's queues, and can leave it unusable."""
 _NO_ROOM, _BAD_ARGUMENT, _BEING_WRITTEN, _NOT_FOUND, _TRANSFER_FAILED = -200, -600, -703, -704, -800
 _ABSENT = (_NOT_FOUND, _BEING_WRITTEN)
@@ -87,23 +87,23 @@ class MooncakeTier(Tier):
 
     def prepare(self) -> None:
         self._lends = True
-        with self._connection():
+        with self.connection():
             lent = format_size(self._config.global_segment_size)
             master, protocol = self._config.master_server_address, self._config.protocol
             log.info("Mooncake tier: %s over %s; this process lends it %s", master, protocol, lent)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         found: list[bool] = []
-        with self._connection() as store:
-            for start in range(0, len(keys), _KEYS_PER_CALL):
-                codes = store.batch_is_exist([_name(key) for key in keys[start : start + _KEYS_PER_CALL]])
+        with self.connection() as store:
+            for start in range(0, len(keys), KEYS_PER_CALL):
+                codes = store.batch_is_exist([name_of(key) for key in keys[start : start + KEYS_PER_CALL]])
                 found += (self._checked(code, *_ABSENT) == 1 for code in codes)
         return found
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         """Reads that arrive while a call is under way go together in the next."""
-        with self._connection() as store, self._registered(store, into):
-            self._waiting.append(read := _Read(_name(key), into, Future()))
+        with self.connection() as store, self._registered(store, into):
+            self._waiting.append(read := _Read(name_of(key), into, Future()))
             while not read.code.done():
                 with self._reading:
                     if not read.code.done():
@@ -116,9 +116,9 @@ class MooncakeTier(Tier):
 
     def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
         deadline = time.monotonic() + (0 if self._full else min(_EVICTION_WAIT_S, self._call_s / 2))
-        with self._connection() as store, self._registered(store, record):
+        with self.connection() as store, self._registered(store, record):
             while True:
-                (code,) = store.batch_put_from([_name(key)], [_address(record)], [len(record)])
+                (code,) = store.batch_put_from([name_of(key)], [address_of(record)], [len(record)])
                 if self._checked(code, _NO_ROOM) != _NO_ROOM or time.monotonic() >= deadline:
                     break
                 time.sleep(_EVICTION_GLANCE_S)
@@ -136,24 +136,24 @@ class MooncakeTier(Tier):
         return self.contains([key for key, _ in reversed(uses)])[::-1]
 
     def delete(self, key: bytes) -> None:
-        with self._connection() as store:  # By force, as the read that found it damaged has leased it.
-            self._checked(store.remove(_name(key), True), *_ABSENT)
+        with self.connection() as store:  # By force, as the read that found it damaged has leased it.
+            self._checked(store.remove(name_of(key), True), *_ABSENT)
 
     def head(self, key: bytes, size_bytes: int) -> bytes | None:
-        with self._connection() as store:
-            if (stored_bytes := self._size_read(store.get_size(_name(key)))) is None:
+        with self.connection() as store:
+            if (stored_bytes := self._size_read(store.get_size(name_of(key)))) is None:
                 return None
             wanted = min(size_bytes, stored_bytes)
             with self._registered(store, into := memoryview(mmap.mmap(-1, wanted))):
                 codes = store.get_into_ranges(
-                    [_address(into)], [[_name(key)]], [[[0]]], [[[0]]], [[[wanted]]]
+                    [address_of(into)], [[name_of(key)]], [[[0]]], [[[0]]], [[[wanted]]]
                 )
         return bytes(into) if self._size_read(codes[0][0][0]) == wanted else None
 
     def clear(self, spaces: Collection[bytes] | None) -> int:
         starts = [b""] if spaces is None else spaces
-        with self._connection() as store:
-            patterns = (f"^{_name(start)}[0-9a-f]*$" for start in starts)
+        with self.connection() as store:
+            patterns = (f"^{name_of(start)}[0-9a-f]*$" for start in starts)
             return sum(self._checked(store.remove_by_regex(pattern, True)) for pattern in patterns)
 
     def close(self) -> None:
@@ -164,13 +164,13 @@ class MooncakeTier(Tier):
     def _read_waiting(self, store: Any) -> None:
         """Given a name twice in one call, the client fills one buffer and reports success for both."""
         batch: dict[str, _Read] = {}
-        for _ in range(min(len(self._waiting), _KEYS_PER_CALL)):
+        for _ in range(min(len(self._waiting), KEYS_PER_CALL)):
             read = self._waiting.popleft()
             if batch.setdefault(read.name, read) is not read:
                 self._waiting.append(read)
         buffers = [read.into for read in batch.values()]
         try:
-            codes = store.batch_get_into(list(batch), list(map(_address, buffers)), list(map(len, buffers)))
+            codes = store.batch_get_into(list(batch), list(map(address_of, buffers)), list(map(len, buffers)))
             outcomes = list(zip(batch.values(), codes, strict=True))
         except Exception as error:  # noqa: BLE001 - each reader raises it
             for read in batch.values():
@@ -195,17 +195,17 @@ class MooncakeTier(Tier):
     @contextlib.contextmanager
     def _registered(self, store: Any, buffer: memoryview) -> Iterator[None]:
         """The pool is registered once; other memory for one call."""
-        if self._pool is not None and 0 <= _address(buffer) - _address(self._pool) < len(self._pool):
+        if self._pool is not None and 0 <= address_of(buffer) - address_of(self._pool) < len(self._pool):
             yield
             return
-        self._checked(store.register_buffer(_address(buffer), len(buffer)))
+        self._checked(store.register_buffer(address_of(buffer), len(buffer)))
         try:
             yield
         finally:
-            store.unregister_buffer(_address(buffer))
+            store.unregister_buffer(address_of(buffer))
 
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[Any]:
+    def connection(self) -> Iterator[Any]:
         """One client for good: it rejoins a restarted master by itself."""
         with self._lock:
             if self._closed:
@@ -260,7 +260,7 @@ class MooncakeTier(Tier):
                     "protocol, device_name, local_hostname and metadata_server against Mooncake's log"
                 )
             if self._pool is not None and (
-                code := store.register_buffer(_address(self._pool), len(self._pool))
+                code := store.register_buffer(address_of(self._pool), len(self._pool))
             ):
                 store.close()
                 raise self._url.refusal(
@@ -292,9 +292,9 @@ class MooncakeTier(Tier):
         return None
 
 
-def _name(key: bytes) -> str:
+def name_of(key: bytes) -> str:
     return _PREFIX + key.hex()
 
 
-def _address(buffer: memoryview) -> int:
+def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -24,7 +24,7 @@ PART_BYTES = (1 << 20) - 4096
 LARGEST_RECORD_BYTES = 1000 << 20
 """By default a server drops a client whose command passes 1 GiB."""
 _LONGEST_HEAD_BYTES = len(str(LARGEST_RECORD_BYTES))
-_DEFAULT_PORT = 6379
+DEFAULT_PORT = 6379
 _SCHEME = re.compile(r"(valkey|redis)(s?)(\+cluster)?")
 _PREFIX = f"kvhal-v{VERSION}:"
 _OUR_NAME = re.compile(rf"{_PREFIX}\{{([0-9a-f]{{{2 * KEY_BYTES}}})\}}(:[0-9]+)?".encode())
@@ -68,7 +68,7 @@ class ValkeyTier(Tier):
     def prepare(self) -> None:
         try:
             with self._connection() as client:
-                client.touch(_names(bytes(KEY_BYTES), 0))
+                client.touch(names_of(bytes(KEY_BYTES), 0))
         except ConnectionError as error:
             answer = str(error.__context__)  # Unmasked: a short password may be part of a word.
             for pattern, cause in _REFUSALS.items():
@@ -98,7 +98,7 @@ class ValkeyTier(Tier):
         head, lengths = bytearray(_LONGEST_HEAD_BYTES), None
         with self._connection() as client:
             try:
-                lengths = client.mget(_names(key, len(into)), buffers=[memoryview(head), *_split(into)])
+                lengths = client.mget(names_of(key, len(into)), buffers=[memoryview(head), *parts_of(into)])
             except self._glide.RequestError as error:
                 if "buffer" not in str(error).lower():
                     raise
@@ -114,10 +114,10 @@ class ValkeyTier(Tier):
             return False
         if self.contains([key])[0]:
             return True
-        contents = [b"%d" % len(record), *_split(record)]
+        contents = [b"%d" % len(record), *parts_of(record)]
         with self._connection() as client:
             try:
-                client.mset(dict(zip(_names(key, len(record)), contents, strict=True)))
+                client.mset(dict(zip(names_of(key, len(record)), contents, strict=True)))
             except self._glide.RequestError as error:
                 if "maxmemory" not in str(error):
                     raise
@@ -135,7 +135,7 @@ class ValkeyTier(Tier):
 
     def delete(self, key: bytes) -> None:
         with self._connection() as client:
-            client.unlink(_names(key, _sizes(client, [key])[0] or 0))
+            client.unlink(names_of(key, _sizes(client, [key])[0] or 0))
 
     def records(self) -> Iterator[tuple[bytes, int]]:
         seen: set[bytes] = set()  # A scan may give a name twice.
@@ -149,7 +149,7 @@ class ValkeyTier(Tier):
             if (stored_bytes := _sizes(client, [key])[0]) is None:
                 return None
             wanted = min(size_bytes, stored_bytes)
-            parts = zip(_names(key, wanted)[1:], range(wanted, 0, -PART_BYTES), strict=True)
+            parts = zip(names_of(key, wanted)[1:], range(wanted, 0, -PART_BYTES), strict=True)
             start = b"".join(client.getrange(name, 0, left - 1) for name, left in parts)
         return start if len(start) == wanted else None
 
@@ -182,7 +182,7 @@ class ValkeyTier(Tier):
             for start in range(0, len(keys), _KEYS_PER_BATCH):
                 some = keys[start : start + _KEYS_PER_BATCH]
                 sizes = zip(some, _sizes(client, some), strict=True)
-                if not (listed := [(key, size, _names(key, size)) for key, size in sizes if size]):
+                if not (listed := [(key, size, names_of(key, size)) for key, size in sizes if size]):
                     continue
                 batch = self._batch()
                 for _, _, names in listed:
@@ -247,7 +247,7 @@ class ValkeyTier(Tier):
         addresses = url.addresses if cluster else url.addresses[:1]
         advanced = {"connection_timeout": min(self._timeout_ms, _CONNECT_MS), "tls_config": self._trust()}
         common = {
-            "addresses": [glide.NodeAddress(host, port or _DEFAULT_PORT) for host, port in addresses],
+            "addresses": [glide.NodeAddress(host, port or DEFAULT_PORT) for host, port in addresses],
             "use_tls": self._tls,
             "credentials": glide.ServerCredentials(url.password, url.user or None) if url.password else None,
             "request_timeout": self._timeout_ms,
@@ -279,18 +279,18 @@ class ValkeyTier(Tier):
         return self._glide.TlsAdvancedConfiguration(root_pem_cacerts=authorities)
 
 
-def _names(key: bytes, size_bytes: int) -> list[bytes]:
+def names_of(key: bytes, size_bytes: int) -> list[bytes]:
     """The head, then the parts."""
     head = f"{_PREFIX}{{{key.hex()}}}".encode()
     return [head, *(b"%b:%d" % (head, part) for part in range(-(-size_bytes // PART_BYTES)))]
 
 
-def _split(record: memoryview) -> list[memoryview]:
+def parts_of(record: memoryview) -> list[memoryview]:
     return [record[start : start + PART_BYTES] for start in range(0, len(record), PART_BYTES)]
 
 
 def _sizes(client: Any, keys: Sequence[bytes]) -> list[int | None]:
-    return [_size(head) for head in client.mget([_names(key, 0)[0] for key in keys])]
+    return [_size(head) for head in client.mget([names_of(key, 0)[0] for key in keys])]
 
 
 def _size(head: bytes | None) -> int | None:

@@ -16,7 +16,7 @@ import torch
 import kvhal
 from kvhal import Cache, SetupError
 from kvhal.tiers.contract import check_tier
-from kvhal.tiers.mooncake import _address, _name
+from kvhal.tiers.mooncake import address_of, name_of
 from tests.engine.rig import CHUNK, eventually, tokens_of
 from tests.stores.scenarios import (
     LARGE,
@@ -120,7 +120,7 @@ def test_a_writer_lends_memory_and_registers_its_pool_once_and_a_looker_does_nei
     address = f"{HOST}:{master.port}"
     assert writer.arguments_of("setup") == [(HOST, "P2PHANDSHAKE", 32 << 20, 4096, "tcp", "", address)]
     assert looker.arguments_of("setup")[0][2:4] == (0, 0)
-    assert writer.arguments_of("register_buffer") == [(_address(writer.pool), len(writer.pool))]
+    assert writer.arguments_of("register_buffer") == [(address_of(writer.pool), len(writer.pool))]
 
 
 def test_memory_outside_the_pool_is_registered_for_the_call(user):
@@ -167,8 +167,8 @@ def test_a_damaged_record_is_replaced_though_it_is_leased_and_puts_keep_old_valu
 
 def test_clearing_spares_others_objects(user):
     keys, client = [user.put()[0] for _ in range(3)], user.tier._store
-    others = ["other", "kvhal-v1-notes", f"x{_name(keys[0])}"]
-    assert client.batch_put_from(others, [_address(user.pool)] * 3, [10] * 3) == [0] * 3
+    others = ["other", "kvhal-v1-notes", f"x{name_of(keys[0])}"]
+    assert client.batch_put_from(others, [address_of(user.pool)] * 3, [10] * 3) == [0] * 3
     assert user.tier.clear(None) == 3
     assert (user.tier.contains(keys), client.batch_is_exist(others)) == ([False] * 3, [1] * 3)
 

@@ -1,0 +1,213 @@
+"""Times a verified restore from each configured tier to the device, beside a bare read of the same records.
+
+The records are its own: on disk in folders of their own, in a store under keys that nothing else forms.
+"""
+
+import contextlib
+import dataclasses
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from kvhal.bench.spread import Spread
+from kvhal.bench.tiers_bare import BareFiles, BareValkey, Slots, mooncake_batches
+from kvhal.bench.workload import BLOCK_TOKENS, CHUNK_BLOCKS, LAYOUTS, PagedKv, require_measurable
+from kvhal.cache import Cache
+from kvhal.config import Settings
+from kvhal.config.remote_url import RemoteUrl
+from kvhal.config.values import format_size
+from kvhal.engine.group import Group
+from kvhal.engine.home import LocalHome
+from kvhal.engine.keys import Prompt, chunk_hashes
+from kvhal.errors import SetupError
+from kvhal.hal import Device, Evidence
+from kvhal.tiers.disk import used_bytes
+from kvhal.tiers.guard import READ_THREADS
+from kvhal.tiers.mooncake import MooncakeTier
+from kvhal.tiers.record import record_bytes
+from kvhal.tiers.valkey import ValkeyTier
+
+OURS = "kvhal"
+LAYOUT = LAYOUTS[0]
+_MODEL_NAME = "kvhal-bench"
+_FOLDER_PREFIX = "kvhal-bench-"
+# A server also holds each record that is on its way in or out.
+_RECORDS_IN_FLIGHT = 2 * READ_THREADS
+
+Limits = Mapping[str, Callable[[], None]]
+
+
+class Result(Struct):
+    tier: str
+    method: str
+    size_bytes: int
+    gb_per_s: Spread
+    ratio: Spread | None
+    """To the fastest bare read, in the same round. None for a tier that has no bare read."""
+
+
+class Report(Struct):
+    platform: str
+    device: str
+    evidence: Evidence
+    rounds: int
+    results: list[Result] = []
+    refusals: list[str] = []
+    """Tiers that were left alone, as the records might have displaced others."""
+    failures: list[str] = []
+
+
+class _NoRoomError(Exception):
+    pass
+
+
+def measure_tiers(
+    device: Device, settings: Settings, *, size_bytes: int, rounds: int, assume_room: bool = False
+) -> Report:
+    require_measurable(device, size_bytes)
+    if not (settings.disk_path or settings.remote_url):
+        raise SetupError("the settings name no folder or store to measure; give --disk-path or --remote-url")
+    report = Report(device.platform, device.info.name, device.evidence, rounds)
+    bench = _Bench(device, settings, size_bytes, assume_room, report)
+    chosen = [("disk", bench.disk)] * bool(settings.disk_path)
+    chosen += [(str(url), partial(bench.remote, url)) for url in filter(None, [settings.remote_url])]
+    for name, measure in chosen:
+        try:
+            with contextlib.ExitStack() as stack:
+                measure(stack)
+        except _NoRoomError as reason:
+            report.refusals.append(f"{name}: {reason}")
+        except OSError as error:
+            report.failures.append(f"{name}: {error}")
+    return report
+
+
+class _Bench:
+    def __init__(
+        self, device: Device, settings: Settings, size_bytes: int, assume_room: bool, report: Report
+    ) -> None:
+        self._device, self._settings, self._assume_room, self._report = device, settings, assume_room, report
+        self._kv, self._stream = PagedKv(device, LAYOUT, size_bytes), device.current_stream()
+        self._prompt = Prompt([0] * len(self._kv.ids) * BLOCK_TOKENS)
+        self._record_bytes = record_bytes(LAYOUT.chunk_bytes)
+        self._stored_bytes = self._kv.chunks * self._record_bytes
+
+    def disk(self, stack: contextlib.ExitStack) -> None:
+        folders = []
+        for folder in self._settings.disk_path:
+            folder.mkdir(parents=True, exist_ok=True)
+            # With no size given, the tier's limit follows the free space, and must stay above what it holds.
+            kept_bytes = 0 if self._settings.disk_size else used_bytes(folder)
+            self._require_room(shutil.disk_usage(folder).free - kept_bytes, self._stored_bytes)
+            folders.append(Path(stack.enter_context(tempfile.TemporaryDirectory("", _FOLDER_PREFIX, folder))))
+        self._open(stack, disk_path=tuple(folders), disk_size=2 * self._stored_bytes * len(folders))
+        self._store()
+        files = BareFiles(folders, self._slots)
+        kind = "O_DIRECT read" if files.direct else "buffered read"
+        limits = {kind: partial(files.read, 1)}
+        limits[f"{kind}, {READ_THREADS} threads"] = partial(files.read, READ_THREADS)
+        self._race(limits, files.drop_from_page_cache)
+
+    def remote(self, url: RemoteUrl, stack: contextlib.ExitStack) -> None:
+        if url.scheme == MooncakeTier.name:  # Others' records would be lost with the memory that it lent.
+            options = {**url.options, "global_segment_size": "0"}
+            url = RemoteUrl(url.with_secrets().partition("?")[0])
+            url.options = options
+        self._open(stack, remote_url=url)
+        if not self._tier.healthy:
+            raise OSError("it does not answer")
+        tier, limits, spare_bytes = self._tier.tier, dict[str, Callable[[], None]](), None
+        if isinstance(tier, ValkeyTier):
+            servers = BareValkey(url, self._settings.timeout, stack)
+            limits["raw socket"], spare_bytes = partial(servers.read, self._slots), servers.spare_bytes()
+        elif isinstance(tier, MooncakeTier):
+            limits["batch_get_into"] = mooncake_batches(tier, self._slots)
+        in_flight = min(_RECORDS_IN_FLIGHT, 2 * self._kv.chunks)
+        self._require_room(spare_bytes, self._stored_bytes + in_flight * self._record_bytes)
+        stack.callback(self._delete)
+        self._store()
+        self._race(limits, lambda: None)
+
+    def _require_room(self, spare_bytes: float | None, needed_bytes: int) -> None:
+        needed = format_size(needed_bytes)
+        if spare_bytes is None and not self._assume_room:
+            raise _NoRoomError(f"it does not say how full it is; if it has {needed} spare, add --assume-room")
+        if spare_bytes is not None and spare_bytes < needed_bytes:
+            spare = format_size(max(int(spare_bytes), 0))
+            raise _NoRoomError(f"this needs {needed} and it has {spare} to spare; give a smaller --size")
+
+    def _open(self, stack: contextlib.ExitStack, **tier: object) -> None:
+        alone = {"disk_path": (), "disk_size": None, "remote_url": None, "server": None, **tier}
+        sizes = {"memory_size": self._stored_bytes, "chunk_tokens": CHUNK_BLOCKS * BLOCK_TOKENS}
+        settings = dataclasses.replace(self._settings, **alone, **sizes)  # type: ignore[arg-type]
+        self._cache = stack.enter_context(Cache.for_rank(self._device, settings, 1))
+        group = Group(self._kv.tensors, BLOCK_TOKENS, block_axis=1)
+        self._shard = self._cache.attach(group, model=secrets.token_hex(16), name=_MODEL_NAME)
+        home = self._cache.runtime.home
+        assert isinstance(home, LocalHome)
+        self._pool, (self._tier,) = home.storage.pool, home.storage.tiers
+        keys = map(self._shard.spaces[0].key, chunk_hashes(self._prompt, self._shard.chunk_tokens))
+        starts = range(0, self._stored_bytes, self._record_bytes)
+        self._slots: Slots = [
+            (key, home.host.view[start : start + self._record_bytes])
+            for key, start in zip(keys, starts, strict=True)
+        ]
+
+    def _store(self) -> None:
+        self._kv.fill(self._stream)
+        self._digest = self._kv.digest(self._stream)
+        self._shard.store(self._prompt, self._kv.ids).result()
+        self._cache.flush()
+        if (written := self._cache.stats()[f"written_records.{self._tier.name}"]) != self._kv.chunks:
+            raise OSError(f"it took only {written} of {self._kv.chunks} records")
+
+    def _delete(self) -> None:
+        self._cache.flush()
+        try:
+            for key, _ in self._slots:
+                self._tier.writer.submit(partial(self._tier.tier.delete, key)).result()
+        except Exception as error:  # noqa: BLE001 - another package's tier may raise anything
+            raise OSError(f"{error}; remove what is left with kvhal clear --model {_MODEL_NAME}") from None
+
+    def _race(self, limits: Limits, make_cold: Callable[[], None]) -> None:
+        """After a warm-up round. Each round starts one method later, so that none is always first."""
+        names = [*limits, OURS]
+        seconds: dict[str, list[float]] = {name: [] for name in names}
+        for _ in range(1 + self._report.rounds):
+            for name in names:
+                self._cache.flush()
+                self._pool.clear(lambda _key: True)
+                make_cold()
+                seconds[name].append(self._restore() if name == OURS else _seconds(limits[name]))
+            names.append(names.pop(0))
+        seconds = {name: times[1:] for name, times in seconds.items()}
+        best = min(
+            (seconds[name] for name in limits), key=lambda times: Spread.of(times).median, default=None
+        )
+        for name, times in seconds.items():
+            speeds = Spread.of([self._kv.size_bytes / taken / 1e9 for taken in times])
+            ratio = Spread.of([limit / own for limit, own in zip(best, times, strict=True)]) if best else None
+            self._report.results.append(Result(self._tier.name, name, self._kv.size_bytes, speeds, ratio))
+
+    def _restore(self) -> float:
+        self._kv.clear(self._stream)
+        started = time.perf_counter()
+        result = self._shard.restore(self._prompt, self._kv.ids).result()
+        taken = time.perf_counter() - started
+        if result.tokens_by_tier != {self._tier.name: len(self._prompt.tokens)}:
+            raise OSError(f"a restore stopped at token {result.tokens}: {result.failure}")
+        if self._kv.digest(self._stream) != self._digest:
+            raise OSError("a restore gave wrong bytes")
+        return taken
+
+
+def _seconds(work: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
