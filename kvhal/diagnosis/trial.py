@@ -17,6 +17,7 @@ _USUAL_CHUNK_TOKENS = 256
 _NEW_TOKENS = 16
 _TAIL_TOKENS = 8  # Under any block, so that vLLM's own hit ends where kvhal's does.
 _TOKEN_IDS = range(300, 1000)  # In every vocabulary, and past most special tokens.
+_NOISE = random.SystemRandom()
 _PATIENCE_S = 15.0  # Longer than the default `timeout`, so that a tier that hangs is counted by then.
 _UNSEEN_WRITES_S = 1.0
 _POLL_S = 0.1
@@ -183,7 +184,7 @@ def _judge_answer(references: dict[str, Completion], warm: Completion, loaded: b
 
 def _fresh_prompt(tokens: int) -> list[int]:
     """Its end repeats a passage from its middle, so a trained model answers from what was restored there."""
-    prompt = random.SystemRandom().choices(_TOKEN_IDS, k=tokens)
+    prompt = _NOISE.choices(_TOKEN_IDS, k=tokens)
     if tokens > 4 * _TAIL_TOKENS:
         prompt[-_TAIL_TOKENS:] = prompt[tokens // 2 :][:_TAIL_TOKENS]
     return prompt

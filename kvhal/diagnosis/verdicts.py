@@ -64,11 +64,11 @@ def judge_store(store: Span, tokens: int) -> Check:
         return passed(f"{tokens} tokens")
     share = f"{stored} of {tokens} tokens were stored"
     if "device_error" in dropped:
-        return failed(Reason.DEVICE_ERROR, f"{share}: {_DEVICE_ERROR}")
+        return failed(Reason.DEVICE_ERROR, f"{share}, as {_DEVICE_ERROR}")
     if store.failing_tiers or dropped.keys() & {"tier_error", "timeout"}:
-        return failed(Reason.TIER_UNREACHABLE, f"{share}: {_unreachable(store)}")
+        return failed(Reason.TIER_UNREACHABLE, f"{share}, as {_unreachable(store)}")
     if "no_room" in dropped:
-        return failed(Reason.NO_ROOM, f"{share}: {_NO_ROOM}")
+        return failed(Reason.NO_ROOM, f"{share}, as {_NO_ROOM}")
     return failed(Reason.NOTHING_WRITTEN, f"{share}, and no fault was counted; see vLLM's log")
 
 
@@ -105,7 +105,7 @@ def judge_hit(store: Span, replay: Span, tokens: int, cached_tokens: int | None,
         reason, cause = _explain_miss(store, replay, elsewhere)
         if replay.busy:
             return failed(reason, f"a miss; other requests ran too, but most likely {cause}")
-        return failed(reason, f"{sum(restored.values())} of {tokens} tokens were restored: {cause}")
+        return failed(reason, f"{sum(restored.values())} of {tokens} tokens were restored, as {cause}")
     if not replay.busy:
         return passed(", ".join(f"{count} tokens from {tier}" for tier, count in restored.items()))
     if cached_tokens is None:
