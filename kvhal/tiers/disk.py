@@ -35,10 +35,20 @@ SMALLEST_SIZE_BYTES = 2 << 20
 # One scan finds this share of the records to evict next, so eviction costs the same at any size.
 _VICTIM_SHARE = 8
 _FEWEST_VICTIMS = 64
+# With this many records a scan is slow enough to hold up saves, so it runs ahead of them, in the background.
+_MANY_RECORDS = 4096
+_NEARLY_FULL = 15 / 16
 _CLOSE_WAIT_S = 1.0
 _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 _GONE = (errno.ENOENT, errno.ESTALE)  # Stale: on NFS, evicted by another host while open.
 _DAMAGE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)
+
+
+_Files = Sequence[tuple[str, os.stat_result]]
+
+
+class _UncountedError(Exception):
+    pass
 
 
 class DiskTier(Tier):
@@ -56,7 +66,8 @@ class DiskTier(Tier):
         self._direct = direct
         self._victims: list[tuple[int, int, str]] = []
         """(negated rank, bucket, file name), the next to go last. Changed only under the ledger's lock."""
-        self._settler = threading.Thread(target=self._settle, name="kvhal-disk-scan", daemon=True)
+        self._few_victims = 0
+        self._settler = threading.Thread()
         self._closed = False
 
     def prepare(self) -> None:
@@ -70,12 +81,13 @@ class DiskTier(Tier):
                 f"disk_path is {folder}, which cannot be made a folder ({error.strerror}); name one that "
                 "this user can write"
             ) from None
-        with self._locked() as usage:
-            limit, used = self._limit(usage), usage.total_bytes
-        log.info(
-            "Disk tier: %s, using %s of %s", folder, format_size(used), format_size(limit + _FOLDERS_BYTES)
-        )
-        self._settler.start()
+        try:
+            with self._locked(_recount_later) as usage:
+                limit, used = self._limit(usage) + _FOLDERS_BYTES, usage.total_bytes
+            log.info("Disk tier: %s, using %s of %s", folder, format_size(used), format_size(limit))
+        except _UncountedError:
+            log.info("Disk tier: %s; its ledger is rebuilt in the background", folder)
+        self._start_settling()
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [_stat(self._path(key)) is not None for key in keys]
@@ -94,8 +106,10 @@ class DiskTier(Tier):
     def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
         bucket, path = key[-1], self._path(key)
         draft = path + DRAFT_SUFFIX
-        for attempt in range(3):
-            if attempt:
+        for attempt in range(4):
+            if attempt == 1 and self._settler.is_alive():
+                self._settler.join()
+            elif attempt:
                 self._scan()
             with self._locked() as usage:
                 if _stat(path) is not None or not self._remove_if_abandoned(usage, bucket, draft):
@@ -105,6 +119,8 @@ class DiskTier(Tier):
                     continue
                 if not fits:
                     return False
+                if self._needs_victims_soon(usage, len(record)) and not self._settler.is_alive():
+                    self._start_settling(find_victims=True)
                 descriptor = self._start_draft(usage, bucket, draft, len(record))
                 break
         else:
@@ -213,10 +229,12 @@ class DiskTier(Tier):
     def _path(self, key: bytes) -> str:
         return f"{self._folder(key[-1])}/{key.hex()}{RECORD_SUFFIX}"
 
-    def _locked(self) -> contextlib.AbstractContextManager[ledger.Usage]:
+    def _locked(
+        self, cost: Callable[[_Files], int] | None = None
+    ) -> contextlib.AbstractContextManager[ledger.Usage]:
         if not self._root.is_dir():
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV reveals the prompt.
-        return ledger.locked(self._root / "ledger", lambda bucket: _cost(self._files(bucket)))
+        return ledger.locked(self._root / "ledger", lambda bucket: (cost or _cost)(self._files(bucket)))
 
     def _limit(self, usage: ledger.Usage) -> int:
         """With no size given it follows the disk, so one that was full at the start is used once freed."""
@@ -247,6 +265,11 @@ class DiskTier(Tier):
             if unused_since_scan:
                 self._remove_record(usage, bucket, path)
         return True
+
+    def _needs_victims_soon(self, usage: ledger.Usage, record_bytes: int) -> bool:
+        many = usage.total_bytes >= _MANY_RECORDS * record_bytes
+        few_victims = len(self._victims) <= self._few_victims
+        return many and few_victims and usage.total_bytes > _NEARLY_FULL * self._limit(usage)
 
     def _remove_record(self, usage: ledger.Usage, bucket: int, path: str) -> None:
         _remove(usage, bucket, path)
@@ -282,10 +305,13 @@ class DiskTier(Tier):
 
     def _scan(self) -> None:
         """Recount each bucket, remove what killed writers left, and find the next victims."""
-        wanted = max(_FEWEST_VICTIMS, len(self._files(0)) * ledger.BUCKETS // _VICTIM_SHARE)
+        wanted = max(_FEWEST_VICTIMS, self._estimated_records() // _VICTIM_SHARE)
         victims = heapq.nlargest(wanted, self._recount())
         with self._locked():
-            self._victims = victims[::-1]
+            self._victims, self._few_victims = victims[::-1], len(victims) // 2
+
+    def _estimated_records(self) -> int:
+        return len(self._files(0)) * ledger.BUCKETS
 
     def _recount(self) -> Iterator[tuple[int, int, str]]:
         for bucket in range(ledger.BUCKETS):
@@ -301,11 +327,22 @@ class DiskTier(Tier):
                 (-status.st_mtime_ns, bucket, name) for name, status in files if name.endswith(RECORD_SUFFIX)
             )
 
-    def _settle(self) -> None:
+    def _start_settling(self, *, find_victims: bool = False) -> None:
+        settler = threading.Thread(
+            target=self._settle, args=[find_victims], name="kvhal-disk-scan", daemon=True
+        )
+        settler.start()
+        self._settler = settler
+
+    def _settle(self, find_victims: bool) -> None:
         """Beside serving: correct the ledger after a kill or a power cut, and shrink to a lowered limit."""
         try:
-            for _ in self._recount():
-                pass
+            # In a small folder, the records that are written meanwhile may be the next to go.
+            if find_victims or self._estimated_records() >= _MANY_RECORDS:
+                self._scan()
+            else:
+                for _ in self._recount():
+                    pass
             while not self._closed:
                 with self._locked() as usage:
                     if self._make_room(usage, 0, None) is not None:
@@ -332,7 +369,14 @@ def _stat(path: str) -> os.stat_result | None:
         return None
 
 
-def _cost(files: Sequence[tuple[str, os.stat_result]]) -> int:
+def _recount_later(files: _Files) -> int:
+    """The start does not wait for a lost ledger, unless the folder is empty."""
+    if files:
+        raise _UncountedError
+    return 0
+
+
+def _cost(files: _Files) -> int:
     return sum(status.st_size + _NAME_BYTES for _, status in files)
 
 
