@@ -61,7 +61,8 @@ class Trial:
     def run(self) -> Report:
         report = Report(self.writer.model)
         self.say("Reading the metrics")
-        starts = {client: _first_figures(client) for client in dict.fromkeys([self.writer, self.reader])}
+        # The writer last, so that nothing comes between its figures and the prompt.
+        starts = {client: _first_figures(client) for client in dict.fromkeys([self.reader, self.writer])}
         for client, figures in starts.items():
             if figures is not None and not figures.has_kvhal:
                 report.checks["stored" if client is self.writer else "hit"] = failed(
