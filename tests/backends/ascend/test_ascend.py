@@ -8,7 +8,9 @@ from tests.backends.launch import run_tests
 
 def test_on_an_a2():
     shared = ("on_any_conformance.py", "on_any_device.py", "on_any_ipc.py", "on_any_kernels.py")
-    run_tests(fakes.ascend(), "ascend", *shared, "on_any_measurement.py", "ascend/on_a2.py")
+    run_tests(
+        fakes.ascend(), "ascend", *shared, "on_any_engine.py", "on_any_measurement.py", "ascend/on_a2.py"
+    )
 
 
 def test_on_an_a3_with_expandable_segments():

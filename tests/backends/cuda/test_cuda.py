@@ -15,7 +15,15 @@ from tests.fakes.build import ROOT
 
 def test_on_the_fake_device():
     shared = ("on_any_conformance.py", "on_any_device.py", "on_any_ipc.py", "on_python_device.py")
-    run_tests(fakes.cuda(), "cuda", *shared, "on_any_kernels.py", "on_any_measurement.py", "cuda/on_cuda.py")
+    run_tests(
+        fakes.cuda(),
+        "cuda",
+        *shared,
+        "on_any_kernels.py",
+        "on_any_engine.py",
+        "on_any_measurement.py",
+        "cuda/on_cuda.py",
+    )
 
 
 def test_nvcc_builds_the_kernel_with_wide_accesses(tmp_path):

@@ -13,6 +13,7 @@ def test_on_the_fake_device():
         "musa",
         *shared,
         "on_any_kernels.py",
+        "on_any_engine.py",
         "on_any_measurement.py",
         "musa/on_musa.py",
         "musa/on_aiter.py",

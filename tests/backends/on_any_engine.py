@@ -1,0 +1,87 @@
+"""What decides the engine's speed on an accelerator, held by counting on the fake."""
+
+import threading
+from collections import Counter
+
+import pytest
+
+from kvhal.engine.mover import LocalMover
+from kvhal.hal import Direction
+from tests.backends.on_any_kernels import BATCH
+from tests.engine.rig import CHUNK, WAIT_S, Layers, Rig, eventually, tokens_of
+from tests.fakes import counted, switched
+
+
+def calls_for_a_restore(device, kernel, layers, chunks):
+    """Launches, and the driver's copies."""
+    prompt = tokens_of(1, chunks)
+    with Rig(device, Layers(count=layers), transfer=kernel) as rig:
+        rig.store(prompt)
+        tables, before = rig.allocate(prompt), (counted("launch"), counted("copy_calls"))
+        result = rig.shard.restore(prompt, tables).result(WAIT_S)
+        calls = (counted("launch") - before[0], counted("copy_calls") - before[1])
+        assert result.tokens_by_tier == {"memory": len(prompt)}
+        assert rig.holds([(prompt, tables, result)])
+    return calls
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """The direction and the vendor's stream of each copy that is queued."""
+    queued, copy = [], LocalMover.copy
+
+    def noted(mover, direction, records):
+        copying = copy(mover, direction, records)
+        queued.append((direction, mover.stream.native.stream_id))
+        return copying
+
+    monkeypatch.setattr(LocalMover, "copy", noted)
+    return queued
+
+
+def test_a_restores_calls_do_not_grow_with_layers_or_blocks(device):
+    runs = 8 * 2 * 15 * CHUNK // Layers().block_tokens
+    assert runs <= BATCH[device.platform][1]
+    for kernel, calls in {"dma": (0, 1), **({"native": (1, 1)} if device.platform == "cuda" else {})}.items():
+        assert calls_for_a_restore(device, kernel, layers=1, chunks=1) == calls
+        assert calls_for_a_restore(device, kernel, layers=8, chunks=15) == calls
+
+
+def test_loads_and_saves_have_streams_of_their_own_and_never_wait_for_the_compute_stream(device, copies):
+    old, new = tokens_of(1, 4), tokens_of(2, 4)
+    with Rig(device) as rig:
+        rig.store(old)
+        computed, empty, waits = rig.compute(new), rig.allocate(old), counted("blocking_waits")
+        copies.clear()
+        with switched(hold=1):  # No stream runs, so a wait on the host for any of them would never end.
+            save, load = rig.shard.store(new, computed), rig.shard.restore(old, empty)
+            eventually(lambda: len(copies) == 2)
+            assert (save.done(), load.done()) == (False, False)
+        assert save.result(WAIT_S).tokens == load.result(WAIT_S).tokens == len(old)
+        assert counted("blocking_waits") == waits
+        assert rig.holds([(old, empty, load.result())])
+    assert {direction for direction, _ in copies} == set(Direction)
+    assert len({device.current_stream().native.stream_id, *(stream for _, stream in copies)}) == 3
+
+
+def test_a_load_goes_ahead_of_queued_saves_on_a_stream_of_higher_priority(device, copies, monkeypatch):
+    priorities, create = Counter(), device.create_stream
+
+    def create_stream(*, high_priority=False):
+        priorities[threading.current_thread().name, high_priority] += 1
+        return create(high_priority=high_priority)
+
+    old, *new = (tokens_of(name, 2) for name in range(5))
+    with Rig(device, transfer="dma") as rig:
+        monkeypatch.setattr(device, "create_stream", create_stream)
+        rig.store(old)
+        computed, empty = [rig.compute(prompt) for prompt in new], rig.allocate(old)
+        copies.clear()
+        with switched(hold=1):
+            saves = [rig.shard.store(*arguments) for arguments in zip(new, computed, strict=True)]
+            eventually(lambda: copies)
+            load = rig.shard.restore(old, empty)
+            eventually(lambda: len(copies) == 2)
+        assert [future.result(WAIT_S).tokens for future in (load, *saves)] == [len(old)] * 5
+    assert [direction.value for direction, _ in copies] == ["gather", "scatter", *["gather"] * 3]
+    assert priorities == {("kvhal-store", False): 1, ("kvhal-restore", True): 1}
