@@ -94,7 +94,7 @@ class Storage:
 
     def await_writers(self, entry: Entry, wait_s: float) -> bool:
         """Whether every tier that works has room in its queue for the entry, within `wait_s`."""
-        tiers = [tier for tier in self.tiers if tier.writable]
+        tiers = [tier for tier in self.tiers if tier.worth_waiting_for]
         with self._changed:
             return self._changed.wait_for(lambda: all(self._has_room(tier, entry) for tier in tiers), wait_s)
 

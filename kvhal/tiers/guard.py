@@ -49,6 +49,10 @@ class Breaker:
     def resting(self) -> bool:
         return self.tripped and time.monotonic() < self._retry_at
 
+    def failed_within(self, seconds: float) -> bool:
+        """With no success since. The rest after a failure does not count."""
+        return bool(self._failures) and time.monotonic() < self._retry_at + seconds
+
     def fail(self, cause: object, *, at_once: bool = False) -> None:
         with self._lock:
             was_tripped = self.tripped
@@ -110,6 +114,11 @@ class GuardedTier:
         if began is not None and time.monotonic() - began >= self._timeout_s:
             self._writing.fail(f"no answer in {self._timeout_s:g} s", at_once=True)
         return not self._writing.resting
+
+    @property
+    def worth_waiting_for(self) -> bool:
+        """A write that fails slowly frees its place in the queue, but that is no progress."""
+        return self.writable and not self._writing.failed_within(self._timeout_s)
 
     def locate(self, keys: Sequence[bytes], timeout_s: float | None = None) -> list[str | None]:
         """The tier's name for each key that it holds, within the time-out. Failing, it holds none."""

@@ -87,6 +87,22 @@ def test_memory_still_hits_while_the_sidecars_disk_hangs(open_sidecar, join, fol
         answer.set()
 
 
+def test_a_store_does_not_wait_for_a_tier_whose_last_write_failed(open_sidecar, join, folder, monkeypatch):
+    """A client of a dead store fails each write only at its time-out. Here the second never ends."""
+    open_sidecar(memory_size=f"{16 * RECORD_BYTES}B", disk_path=folder, timeout="600s")
+    rig, first, over = join(timeout="600s"), iter([True]), threading.Event()
+
+    def fail(*_):
+        next(first, None) or over.wait()
+        raise TimeoutError
+
+    monkeypatch.setattr(DiskTier, "write", fail)
+    try:
+        assert rig.store(tokens_of(1, 12)).tokens == 12 * CHUNK
+    finally:
+        over.set()
+
+
 def test_a_sidecar_that_is_closing_gives_away_no_slot_that_a_restore_is_reading(
     open_sidecar, open_rig, cpu, folder, monkeypatch
 ):
