@@ -1,6 +1,7 @@
 """Times every working kernel beside one contiguous copy of as many bytes between the same memories."""
 
 import ctypes
+import mmap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -106,7 +107,9 @@ def contiguous_copy(
     workload: Workload, direction: Direction, streams: list[Stream]
 ) -> tuple[str, Callable[[], None]]:
     """The contiguous copy, shared among the streams, and its name."""
-    ends = (workload.host.tensor, workload.pool[: workload.size_bytes])
+    # Both ends start a page: a few lines apart, memcpy can be four times slower and flatter the kernels.
+    start = -workload.pool.data_ptr() % mmap.PAGESIZE
+    ends = (workload.host.tensor, workload.pool[start : start + workload.size_bytes])
     target, source = ends if direction is Direction.TO_HOST else reversed(ends)
     parts = list(
         zip(streams, target.tensor_split(len(streams)), source.tensor_split(len(streams)), strict=True)

@@ -1,5 +1,5 @@
 /* One core cannot fill the memory bus from one stream of addresses, least of all one that jumps at every
- * block. So runs are cut into pieces, and several pieces are copied side by side, a cache line from each
+ * block. So runs are cut into pieces, and several pieces are copied side by side, a burst from each
  * in turn, with stores that bypass the cache and so need not read their target first.
  */
 #define _GNU_SOURCE
@@ -11,12 +11,13 @@
 #include <stddef.h>
 #include <string.h>
 
-/* Sizes are bytes. Tuned on an Ice Lake Xeon. */
+/* Sizes are bytes. Tuned on a Zen 3 EPYC, where turns shorter than a burst run up to ten times slower if the
+ * pieces start at the same place in their pages, as blocks do. */
 enum {
     LINE = 64,
-    WAYS = 8,                         /* Pieces copied side by side. */
+    WAYS = 4,                         /* Pieces copied side by side. */
     LONGEST_PIECE = 32 << 10,         /* So that one long run still fills every way. */
-    PREFETCH_AHEAD = 8 * LINE,        /* Within a way. */
+    BURST = 8 * LINE,                 /* What a way copies in one turn. It fills the AVX2 registers. */
     SHORTEST_STREAMED_RUN = 4 * LINE, /* A shorter one may hold few whole lines or none. */
     CLAIM = 1 << 20,                  /* What a thread takes at a time. */
     MOST_THREADS = 64,
@@ -37,32 +38,38 @@ static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* Inlined into each path below, so that copy_line is too. */
+/* Inlined into each path below, so that copy_lines is too, with a constant size. */
 static inline __attribute__((always_inline)) void stream(const struct piece *restrict pieces,
-                                                         void copy_line(uint8_t *, const uint8_t *)) {
+                                                         void copy_lines(uint8_t *, const uint8_t *, size_t)) {
     int64_t longest = 0;
     for (int way = 0; way < WAYS; way++)
         if (pieces[way].bytes > longest) longest = pieces[way].bytes;
-    for (int64_t at = 0; at < longest; at += LINE)
+    for (int64_t turn = 0; turn < longest; turn += BURST)
         for (int way = 0; way < WAYS; way++) {
-            const struct piece *now = &pieces[way], *next = &pieces[WAYS + way];
-            if (at >= now->bytes) continue;
-            int64_t ahead = at + smaller(PREFETCH_AHEAD, now->bytes);
-            if (ahead < now->bytes)
-                __builtin_prefetch(now->from + ahead);
-            else if (ahead - now->bytes < next->bytes)
-                __builtin_prefetch(next->from + (ahead - now->bytes));
-            copy_line(now->to + at, now->from + at);
+            const struct piece now = pieces[way], next = pieces[WAYS + way];
+            int64_t left = now.bytes - turn;
+            if (left <= 0) continue;
+            const uint8_t *ahead = left > BURST ? now.from + turn + BURST : next.bytes ? next.from : now.from;
+            for (int at = 0; at < BURST; at += LINE) __builtin_prefetch(ahead + at);
+            if (left >= BURST)
+                copy_lines(now.to + turn, now.from + turn, BURST);
+            else
+                for (int64_t at = turn; at < now.bytes; at += LINE) copy_lines(now.to + at, now.from + at, LINE);
         }
 }
 
+/* All loads go before any store, so that none waits behind a store to the same place in another page. */
 #define DEFINE_PATH(isa, vector, load, store)                                                              \
-    __attribute__((target(#isa))) static inline void line_##isa(uint8_t *to, const uint8_t *from) {        \
-        for (size_t at = 0; at < LINE; at += sizeof(vector))                                               \
-            store((void *)(to + at), load((const void *)(from + at)));                                     \
+    __attribute__((target(#isa), always_inline)) static inline void lines_##isa(                           \
+        uint8_t *to, const uint8_t *from, size_t bytes) {                                                  \
+        vector held[BURST / sizeof(vector)];                                                               \
+        _Pragma("GCC unroll 32") for (size_t index = 0; index < bytes / sizeof(vector); index++)           \
+            held[index] = load((const void *)(from + index * sizeof(vector)));                             \
+        _Pragma("GCC unroll 32") for (size_t index = 0; index < bytes / sizeof(vector); index++)           \
+            store((void *)(to + index * sizeof(vector)), held[index]);                                     \
     }                                                                                                      \
     __attribute__((target(#isa))) static void stream_##isa(const struct piece *pieces) {                   \
-        stream(pieces, line_##isa);                                                                        \
+        stream(pieces, lines_##isa);                                                                       \
     }
 
 DEFINE_PATH(sse2, __m128i, _mm_loadu_si128, _mm_stream_si128)
