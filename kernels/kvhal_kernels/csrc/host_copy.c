@@ -38,9 +38,11 @@ static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+typedef void lines_fn(uint8_t *to, const uint8_t *from, size_t bytes);
+
 /* Inlined into each path below, so that copy_lines is too, with a constant size. */
 static inline __attribute__((always_inline)) void stream(const struct piece *restrict pieces,
-                                                         void copy_lines(uint8_t *, const uint8_t *, size_t)) {
+                                                         lines_fn copy_lines) {
     int64_t longest = 0;
     for (int way = 0; way < WAYS; way++)
         if (pieces[way].bytes > longest) longest = pieces[way].bytes;
@@ -54,7 +56,8 @@ static inline __attribute__((always_inline)) void stream(const struct piece *res
             if (left >= BURST)
                 copy_lines(now.to + turn, now.from + turn, BURST);
             else
-                for (int64_t at = turn; at < now.bytes; at += LINE) copy_lines(now.to + at, now.from + at, LINE);
+                for (int64_t at = turn; at < now.bytes; at += LINE)
+                    copy_lines(now.to + at, now.from + at, LINE);
         }
 }
 
