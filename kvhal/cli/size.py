@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kv_dtypes, dtypes = ["auto", *KV_DTYPE_BYTES], list(DTYPE_BYTES)
     add("--kv-dtype", type=str.lower, choices=kv_dtypes, default="auto", help="vLLM's --kv-cache-dtype")
     add("--dtype", type=str.lower, choices=dtypes, default="bfloat16", help="the model's (default: bfloat16)")
-    add("--block-tokens", type=count, help="vLLM's --block-size (default: a GPU's; CPU and Ascend use 128)")
+    add("--block-tokens", type=count, help="vLLM's --block-size (default: a GPU's; often 128 elsewhere)")
     add("--chunk-tokens", type=count, help="in place of the setting")
     add("--memory-size", type=size, help="in place of the setting")
     add("--disk-size", type=size, help="in place of the setting")
