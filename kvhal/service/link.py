@@ -5,6 +5,7 @@ import dataclasses
 import os
 import select
 import socket
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -195,7 +196,12 @@ class RemoteMover(Mover):
         )
         # A stalled sidecar may write to the blocks whenever it resumes, so a load waits until it answers or
         # is dead. A store may give up: what the sidecar then reads from reused blocks is never published.
-        return _Answered(self.visit.exchange(request, None if to_device else timeout_s))
+        try:
+            return _Answered(self.visit.exchange(request, None if to_device else timeout_s))
+        except UnreachableError:
+            if to_device:
+                time.sleep(p.DEAD_WRITER_S)
+            raise
 
 
 @dataclasses.dataclass

@@ -25,6 +25,8 @@ MOST_RECORDS = 1 << 17
 """In one visit: chunks times groups."""
 WAIT_SHARE = 0.9
 """Of its time-out, what a client asks the sidecar to wait, so that the answer comes before the deadline."""
+DEAD_WRITER_S = 1.0
+"""A process's socket may close before its device has finished a copy, so its target rests this long."""
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]

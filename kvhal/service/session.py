@@ -20,8 +20,6 @@ from kvhal.service.sidecar_upkeep import SidecarUpkeep
 from kvhal.service.upkeep import Job
 from kvhal.service.wire import ProtocolError
 
-# A process's socket may close before its device has finished a copy into the pool.
-_DEAD_WRITER_S = 1.0
 _MOST_SHARES = 64
 _MOST_COUNTERS = 512
 _LARGEST_COUNT = 1 << 62  # A sum that no message could carry would end every survey.
@@ -74,7 +72,7 @@ class Session:
 
     def close(self) -> None:
         if self._visit is not None and (slots := self._visit.abandon()):
-            timer = threading.Timer(_DEAD_WRITER_S, _release, (self._common.storage.pool, slots))
+            timer = threading.Timer(p.DEAD_WRITER_S, _release, (self._common.storage.pool, slots))
             timer.daemon = True
             timer.start()
         if self._job is not None:

@@ -84,7 +84,7 @@ class Requests:
         for owner, name, value in (
             (shares, "_device_of", lambda _handle: self._device),
             (session, "secrets", types.SimpleNamespace(token_hex=lambda _size: next(self._names))),
-            (session, "_DEAD_WRITER_S", 0),
+            (p, "DEAD_WRITER_S", 0),
             (workers, "_complete", complete_and_look),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))

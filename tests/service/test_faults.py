@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -82,10 +83,13 @@ def test_in_server_mode_a_load_ends_only_when_the_sidecar_cannot_write(
     future = rig.shard.restore(PROMPT, tables := rig.allocate(PROMPT))
     assert stopped.wait(WAIT_S)
     assert not wait([future], timeout=2).done
+    ended_at = time.monotonic()
     if ending == "killed":
         sidecar.kill()
     stack.close()
     result = future.result(WAIT_S)
+    if ending == "killed":  # An accelerator may go on copying for a moment after its process has died.
+        assert time.monotonic() - ended_at >= 1
     assert result.tokens == 0 if ending == "killed" else result.tokens in (0, len(PROMPT))
     assert rig.holds([(PROMPT, tables, result)])
 
