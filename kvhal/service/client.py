@@ -105,7 +105,8 @@ class SidecarHome(Home):
 
     def figures(self) -> Counter[str]:
         figures, run = self.stats.snapshot(), self._run
-        figures["tier_healthy.sidecar"] = int(run is not None and not run.stalled)
+        usable = run is not None and not run.stalled and all(one in run.shares for one in self._to_share)
+        figures["tier_healthy.sidecar"] = int(usable)
         figures["sidecar_pool_bytes"] = run.control.welcome.pool_bytes if run is not None else 0
         return figures
 

@@ -10,6 +10,7 @@ import pytest
 from kvhal import Cache, SetupError
 from kvhal.config import load_settings
 from kvhal.engine.transfer import Transfer
+from kvhal.hal import DeviceError
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Layers, eventually, records_in, tokens_of
@@ -145,6 +146,26 @@ def test_the_sidecar_may_start_after_the_engine(open_sidecar, join):
     open_sidecar()
     eventually(lambda: rig.store(PROMPT).failure is None)
     assert rig.restore(PROMPT).tokens == len(PROMPT)
+
+
+def test_a_later_sidecar_that_cannot_open_the_kv_is_not_called_healthy(
+    open_sidecar, open_rig, cpu, folder, caplog
+):
+    rig = open_rig(cpu, server=folder / "socket", transfer_mode="server")
+    with mock.patch("kvhal.service.shares.Opener.open", side_effect=ValueError("another namespace")):
+        open_sidecar()
+        eventually(lambda: "cannot open the KV memory (another namespace)" in caplog.text)
+        assert (rig.store(PROMPT).failure, rig.count("tier_healthy.sidecar")) == ("tier_error", 0)
+    eventually(lambda: rig.count("tier_healthy.sidecar"))
+    assert rig.store(PROMPT).tokens == len(PROMPT)
+
+
+def test_memory_that_cannot_be_exported_is_refused_with_the_remedy(open_rig, cpu, folder):
+    with (
+        mock.patch("kvhal.service.shares.export", side_effect=DeviceError("not one allocation")),
+        pytest.raises(SetupError, match="expandable segments, or set transfer_mode to worker"),
+    ):
+        open_rig(cpu, server=folder / "socket", transfer_mode="server")
 
 
 def test_a_pool_too_small_for_one_record_is_refused(open_sidecar, join):
