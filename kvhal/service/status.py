@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import version
+from socketserver import TCPServer
 from typing import Any
 
 import msgspec
@@ -68,6 +69,10 @@ class StatusServer(ThreadingHTTPServer):
                 f"cannot listen on {host} port {port} ({error}); change --http-port or --http-host"
             ) from None
         threading.Thread(target=self.serve_forever, name="kvhal-http", daemon=True).start()
+
+    def server_bind(self) -> None:
+        """`HTTPServer` would ask the name servers for this address's name, and wait for them."""
+        TCPServer.server_bind(self)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._slots.acquire(blocking=False)

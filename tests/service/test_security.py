@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import urllib.request
+from unittest import mock
 
 import pytest
 
@@ -74,6 +75,12 @@ def status_port(open_sidecar, folder):
 def get(port, page):
     with _direct.open(f"http://127.0.0.1:{port}{page}", timeout=WAIT_S) as reply:
         return reply.read().decode()
+
+
+def test_the_status_port_asks_no_name_server(open_sidecar):
+    with mock.patch("socket.gethostbyaddr", side_effect=OSError) as look_up:
+        StatusServer(open_sidecar(), "127.0.0.1", 0).close()
+    assert not look_up.called
 
 
 def test_the_status_port_shows_no_key_model_or_path(status_port, open_rig, cpu, folder):
