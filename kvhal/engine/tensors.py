@@ -83,11 +83,15 @@ class TensorStore:
         """A new tensor on the store's device, from the nearest tier that has it whole. None if none does."""
         key = self._key(name)
         for tier in self._tiers:
+            if not tier.readable:  # Its threads may all hang.
+                continue
             try:
                 if (sealed := self._await(tier.readers.submit(partial(_read, tier, key)))) is None:
                     continue
                 layout, data = _decode(sealed, key)
             except Exception as error:  # noqa: BLE001 - a fault in a tier is a miss
+                if isinstance(error, TimeoutError):
+                    tier.report_stall()
                 log.warning("Could not read tensor %r from the %s tier: %s", name, tier.name, error)
                 continue
             tier.writer.submit(partial(tier.touch, [(key, Recency(time_ns(), 0))]))

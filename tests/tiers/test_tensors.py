@@ -11,7 +11,7 @@ from kvhal.engine.tensors import _DTYPES
 from kvhal.hal import open_device
 from kvhal.tiers import record
 from kvhal_backends.sim import SimDevice
-from tests.engine.rig import records_in
+from tests.engine.rig import eventually, records_in
 
 
 @pytest.fixture
@@ -112,6 +112,22 @@ def test_a_tier_that_hangs_costs_the_timeout(tmp_path):
             assert store.get("name") is None
         finally:
             release.set()
+
+
+def test_a_tier_that_hangs_is_passed_over_until_it_answers(tmp_path):
+    with TensorStore(open_device("cpu"), disk_path=tmp_path) as store:
+        store.put("name", torch.ones(1))
+    with TensorStore(open_device("cpu"), disk_path=tmp_path, timeout="200ms") as store:
+        release, asked, tier = threading.Event(), [], store._tiers[0].tier
+        tier.read = lambda key, _: asked.append(key) or release.wait()
+        tier.contains = lambda _: [release.wait()]
+        try:
+            assert [store.get("name") for _ in range(6)] == [None] * 6
+            assert len(asked) <= 1
+            del tier.read, tier.contains
+        finally:
+            release.set()
+        eventually(lambda: store.get("name") is not None)
 
 
 def test_what_cannot_be_done_is_refused(store):
