@@ -1,6 +1,5 @@
 """Each tier's limit: its records read into host memory with no checksum, no device and no bookkeeping."""
 
-import binascii
 import contextlib
 import errno
 import io
@@ -14,11 +13,10 @@ from typing import Any
 
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.tiers import mooncake, valkey
+from kvhal.tiers.valkey_direct import encode, login_commands
 
 Slots = Sequence[tuple[bytes, memoryview]]
 """Each record's key, and where to put it."""
-
-_HASH_SLOTS = 16384
 
 
 class BareFiles:
@@ -57,7 +55,7 @@ class BareValkey:
         self._url, self._timeout_s, self._stack = url, timeout_s, stack
         host, port = url.addresses[0]
         first = self._connect(host, port or valkey.DEFAULT_PORT)
-        self._owners = [(range(_HASH_SLOTS), first)]
+        self._owners = [(range(valkey.HASH_SLOTS), first)]
         if url.scheme.endswith("+cluster"):
             shares = [(range(low, high + 1), at) for low, high, at, *_ in first.call(b"CLUSTER", b"SLOTS")]
             addresses = {(at[0], at[1]) for _, at in shares}
@@ -79,8 +77,7 @@ class BareValkey:
 
     def read(self, slots: Slots) -> None:
         for key, into in slots:
-            hash_slot = binascii.crc_hqx(key.hex().encode(), 0) % _HASH_SLOTS
-            node = next(node for owned, node in self._owners if hash_slot in owned)
+            node = next(node for owned, node in self._owners if valkey.hash_slot(key) in owned)
             node.fill(valkey.names_of(key, len(into))[1:], valkey.parts_of(into))
 
     def _connect(self, host: str, port: int) -> "_Node":
@@ -90,10 +87,8 @@ class BareValkey:
             context = ssl.create_default_context(cafile=url.options.get("ca_file"))
             connection = self._stack.enter_context(context.wrap_socket(connection, server_hostname=host))
         node = _Node(connection, self._stack.enter_context(connection.makefile("rb")))
-        if url.password:
-            node.call(b"AUTH", *(word.encode() for word in (url.user, url.password) if word))
-        if int(url.path or 0):
-            node.call(b"SELECT", url.path.encode())
+        for command in login_commands(url):
+            node.call(*command)
         return node
 
 
@@ -106,12 +101,12 @@ class _Node:
         self._connection, self._replies = connection, replies
 
     def call(self, *words: bytes) -> Any:
-        self._send(words)
+        self._connection.sendall(encode(words))
         return self._reply(words[0])
 
     def fill(self, names: Sequence[bytes], parts: Sequence[memoryview]) -> None:
         """All but the first bytes of a part go from the socket straight into its buffer."""
-        self._send([b"MGET", *names])
+        self._connection.sendall(encode([b"MGET", *names]))
         whole = self._replies.readline() == b"*%d\r\n" % len(parts) and all(
             self._replies.readline() == b"$%d\r\n" % len(part)
             and self._replies.readinto(part) == len(part)
@@ -120,10 +115,6 @@ class _Node:
         )
         if not whole:
             raise OSError("a record that was just written is gone")
-
-    def _send(self, words: Sequence[bytes]) -> None:
-        body = b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
-        self._connection.sendall(b"*%d\r\n%b" % (len(words), body))
 
     def _reply(self, command: bytes) -> Any:
         line = self._replies.readline()

@@ -4,6 +4,7 @@ A record is a head, which holds its size, and parts. They share a hash tag, so t
 reads them all. The server may evict any of them, so a record exists only while all of them do.
 """
 
+import binascii
 import contextlib
 import logging
 import re
@@ -16,6 +17,7 @@ from kvhal.config.remote_url import RemoteUrl
 from kvhal.tiers.record import KEY_BYTES, VERSION
 from kvhal.tiers.registry import import_client
 from kvhal.tiers.tier import Recency, Tier
+from kvhal.tiers.valkey_direct import Address, DirectReader
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ DEFAULT_PORT = 6379
 _SCHEME = re.compile(r"(valkey|redis)(s?)(\+cluster)?")
 _PREFIX = f"kvhal-v{VERSION}:"
 _OUR_NAME = re.compile(rf"{_PREFIX}\{{([0-9a-f]{{{2 * KEY_BYTES}}})\}}(:[0-9]+)?".encode())
+HASH_SLOTS = 16384
 _NAMES_PER_SCAN = 1000
 _KEYS_PER_BATCH = 256
 # Short, so that an attempt made while the server was away does not delay the next.
@@ -64,6 +67,9 @@ class ValkeyTier(Tier):
         self._calls = 0
         self._closed = False
         self._full = False
+        self._direct = DirectReader(url, timeout_s, min(timeout_s, _CONNECT_MS / 1000))
+        self._direct_failed = False
+        self._owners: list[tuple[range, Address]] = []
 
     def prepare(self) -> None:
         try:
@@ -94,7 +100,9 @@ class ValkeyTier(Tier):
         return [key in whole for key in keys]
 
     def read(self, key: bytes, into: memoryview) -> int | None:
-        """A hit takes one command. Those of several threads are pipelined on the one connection."""
+        """A hit takes one command."""
+        if not self._tls and self._read_directly(key, into):
+            return len(into)
         head, lengths = bytearray(_LONGEST_HEAD_BYTES), None
         with self._connection() as client:
             try:
@@ -173,7 +181,45 @@ class ValkeyTier(Tier):
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._direct.close()
             self._close_if_idle()
+
+    def _read_directly(self, key: bytes, into: memoryview) -> bool:
+        """False leaves the record to the library, which tells a miss from damage and follows a moved key."""
+        if self._closed or not into or (address := self._owner(key)) is None:
+            return False
+        try:
+            if self._direct.read(address, names_of(key, len(into)), b"%d" % len(into), parts_of(into)):
+                self._direct_failed = False
+                return True
+        except TimeoutError as error:
+            self._owners = []
+            raise ConnectionError(f"{self._url}: {error}") from None
+        except (OSError, ValueError) as error:
+            if not self._direct_failed:
+                log.info("A direct read from %s failed (%s), so its client library tries", self._url, error)
+            self._direct_failed = True
+        self._owners = []
+        return False
+
+    def _owner(self, key: bytes) -> Address | None:
+        host, port = self._url.addresses[0]
+        if not self._cluster:
+            return host, port or DEFAULT_PORT
+        if not (owners := self._owners):
+            shares = []
+            with (
+                contextlib.suppress(ConnectionError),
+                self._connection() as client,
+            ):  # It may ask a dead node.
+                shares = client.custom_command(["CLUSTER", "SLOTS"])
+            owners = self._owners = [
+                (range(first, last + 1), (node[0].decode(), node[1]))
+                for first, last, node, *_ in shares
+                if node[0] not in (None, b"", b"?")
+            ]
+        slot = hash_slot(key)
+        return next((address for slots, address in owners if slot in slots), None)
 
     def _whole(self, keys: Sequence[bytes], counting_command: str) -> dict[bytes, int]:
         """The size of each record that has all of its parts, in two round trips for a batch of keys."""
@@ -283,6 +329,10 @@ def names_of(key: bytes, size_bytes: int) -> list[bytes]:
     """The head, then the parts."""
     head = f"{_PREFIX}{{{key.hex()}}}".encode()
     return [head, *(b"%b:%d" % (head, part) for part in range(-(-size_bytes // PART_BYTES)))]
+
+
+def hash_slot(key: bytes) -> int:
+    return binascii.crc_hqx(key.hex().encode(), 0) % HASH_SLOTS
 
 
 def parts_of(record: memoryview) -> list[memoryview]:

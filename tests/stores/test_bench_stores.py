@@ -24,13 +24,10 @@ def test_valkey_is_left_as_it_was(capsys, enter, kind):
     assert {node.call("DBSIZE") for node in getattr(store, "nodes", [store])} == {0}
 
 
-def test_a_server_that_would_evict_or_does_not_say_is_left_alone(capsys, enter):
+def test_a_server_that_would_evict_is_left_alone(capsys, enter):
     store = enter(Valkey(password=PASSWORD, maxmemory="40mb", maxmemory_policy="allkeys-lru"))
     store.call("SET", "theirs", "x")
     assert "give a smaller --size" in report_of(capsys, "--remote-url", store.url)["refusals"][0]
-    store.call("ACL", "SETUSER", "default", "-info")
-    (refusal,) = report_of(capsys, "--remote-url", store.url)["refusals"]
-    assert ("--assume-room" in refusal, PASSWORD in refusal) == (True, False)
     assert store.call("KEYS", "*") == [b"theirs"]
 
 

@@ -262,3 +262,15 @@ def test_the_disk_keeps_what_was_read_and_hits_with_the_store_away(cpu, server, 
     assert len(records_in(tmp_path)) == 4
     server.kill()
     assert open_rig(cpu, LARGE_LAYERS, **settings).restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}
+
+
+@pytest.mark.parametrize("kind", ["one server", "a cluster"])
+def test_hits_do_not_pass_through_the_library(server, cluster, enter, kind, monkeypatch):
+    tier = enter(closing(open_tier((server if kind == "one server" else cluster).url)))
+    records = {bytes([number]) * 48: bytes([number]) * (1 << 20) for number in range(100, 112)}
+    for key, record in records.items():
+        assert tier.write(key, memoryview(record), None)
+    monkeypatch.setattr(tier._client, "mget", None)
+    for key, record in records.items():
+        into = bytearray(len(record))
+        assert (tier.read(key, memoryview(into)), into == record) == (len(record), True)
