@@ -125,7 +125,7 @@ class Storage:
         reads = self._being_read.copy()
         if entry.key in reads:
             stalled, _ = reads[entry.key]
-            stalled.report_stall()
+            stalled.report_stall([entry.key])
             for tier, other in reads.values():
                 if tier is stalled:
                     self.pool.settle(other, failure="timeout")

@@ -91,7 +91,7 @@ class TensorStore:
                 layout, data = _decode(sealed, key)
             except Exception as error:  # noqa: BLE001 - a fault in a tier is a miss
                 if isinstance(error, TimeoutError):
-                    tier.report_stall()
+                    tier.report_stall([key])
                 log.warning("Could not read tensor %r from the %s tier: %s", name, tier.name, error)
                 continue
             tier.writer.submit(partial(tier.touch, [(key, Recency(time_ns(), 0))]))

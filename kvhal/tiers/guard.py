@@ -84,6 +84,7 @@ class GuardedTier:
         self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
         self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")
         self._probing = threading.Lock()
+        self._probe_keys: Sequence[bytes] = [bytes(KEY_BYTES)]
         self._change_began: float | None = None
         self._closed = threading.Event()
 
@@ -128,12 +129,14 @@ class GuardedTier:
                 return [self.name if held else None for held in answer.result(timeout_s or self._timeout_s)]
             except FutureTimeoutError:
                 if answer.cancel() or not answer.done():
-                    self.report_stall()
+                    self.report_stall(keys)
             except Exception:  # noqa: BLE001 - `_try` has logged and counted it
                 pass
         return [None] * len(keys)
 
-    def report_stall(self) -> None:
+    def report_stall(self, keys: Sequence[bytes]) -> None:
+        """The probe asks for the same keys, as a store's other nodes may well answer."""
+        self._probe_keys = keys
         self._fail(self._reading, f"no answer in {self._timeout_s:g} s", at_once=True)
 
     def read(self, key: bytes, into: memoryview) -> int | None:
@@ -177,7 +180,7 @@ class GuardedTier:
                     return
             elif answer is None or answer.done():
                 with contextlib.suppress(RuntimeError):  # Closed since.
-                    answer = self._ask([bytes(KEY_BYTES)])
+                    answer = self._ask(self._probe_keys)
 
     def _ask(self, keys: Sequence[bytes]) -> "Future[list[bool]]":
         return self.readers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))

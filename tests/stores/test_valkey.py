@@ -9,7 +9,8 @@ import pytest
 
 from kvhal import Cache, SetupError
 from kvhal.tiers.contract import check_tier
-from tests.engine.rig import CHUNK, records_in, tokens_of
+from kvhal.tiers.guard import RETRY_S
+from tests.engine.rig import CHUNK, eventually, records_in, tokens_of
 from tests.stores.scenarios import (
     LARGE,
     LARGE_LAYERS,
@@ -237,6 +238,34 @@ def test_recovery_does_not_wait_for_a_long_timeout(cpu, server, cluster, open_ri
         node.start()
         cluster.await_ready()
     assert_recovers("valkey", *rigs)
+
+
+def test_one_stopped_node_is_not_tried_again_at_the_cost_of_requests(cpu, cluster, open_rig):
+    """The other nodes answer, so a probe for just any key would put the tier back in use."""
+    rig, node = open_rig(cpu, remote_url=cluster.url, timeout="500ms"), cluster.nodes[2]
+    (tier,), keys = rig.cache.runtime.home.storage.tiers, [bytes([number]) * 48 for number in range(64)]
+    node.stop()
+    try:
+        tier.locate(keys, 0.1)
+        watched_until = time.monotonic() + 2.5 * RETRY_S
+        while time.monotonic() < watched_until:
+            assert not tier.readable
+            time.sleep(0.05)
+    finally:
+        node.resume()
+    eventually(lambda: tier.readable)
+
+
+def test_a_store_with_snapshots_keeps_its_records_through_a_restart(cpu, enter, open_rig):
+    server = enter(Valkey(save=(300, 1), rdbcompression="no"))
+    writer, reader = (open_rig(cpu, remote_url=server.url) for _ in range(2))
+    writer.store(PROMPT)
+    writer.assert_idle()
+    server.process.terminate()
+    server.process.wait()
+    server.start()
+    eventually(lambda: reader.shard.lookup(PROMPT) == len(PROMPT))
+    assert reader.restore(PROMPT).tokens_by_tier == {"valkey": len(PROMPT)}
 
 
 def test_a_failed_read_deletes_nothing(cpu, server, open_rig):
