@@ -60,8 +60,9 @@ def chunk_hashes(
     after its chunk. `known` are the hashes of a shorter form of the same prompt, which are not redone.
     """
     rest = prompt.tokens[len(known) * chunk_tokens :] if known else prompt.tokens
+    tokens = array("I")
     try:
-        tokens = array("I", rest if isinstance(rest, list) else list(rest))
+        tokens.fromlist(rest if isinstance(rest, list) else list(rest))  # Faster than the constructor.
     except (TypeError, OverflowError) as error:
         raise ValueError(f"tokens must be a flat list of whole numbers from 0 to 2^32 - 1: {error}") from None
     if sys.byteorder == "big":

@@ -188,8 +188,10 @@ class Shard:
         return chunk_hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt), self.chunk_tokens)
 
     def _checked(self, block_ids: BlockIds) -> list[list[int]]:
-        given: list[Any] = [_plain(table) for table in _plain(block_ids)]
-        if all(isinstance(block, Integral) for block in given):
+        given: list[Any] = list(_plain(block_ids))
+        if not _all_ints(given):
+            given = [_plain(table) for table in given]
+        if _all_ints(given) or all(isinstance(block, Integral) for block in given):
             given = [given]
         if len(given) != len(self.spaces):
             raise ValueError(
@@ -199,6 +201,9 @@ class Shard:
         for group, table in enumerate(given):
             blocks = self._attachment.tables[group].blocks
             ids = list(table) if isinstance(table, Sequence) else [table]
+            if _all_ints(ids) and SKIP <= min(ids, default=SKIP) <= max(ids, default=SKIP) < blocks:
+                tables.append(ids)
+                continue
             if bad := [
                 block for block in ids if not (isinstance(block, Integral) and SKIP <= int(block) < blocks)
             ]:
@@ -211,6 +216,11 @@ class Shard:
 
 def _plain(ids: Any) -> Any:
     return ids.tolist() if isinstance(ids, torch.Tensor) else ids
+
+
+def _all_ints(values: list[Any]) -> bool:
+    """The usual case, found many times faster than by asking of each whether it is a whole number."""
+    return set(map(type, values)) <= {int}
 
 
 def _figures(result: Result) -> str:

@@ -89,6 +89,8 @@ def restore_moves(
                 f"give block ids at positions {first} to {end - 1} of its table"
             )
         for chunk in space.needed_chunks(start_token, end_chunk):
-            ids = [table[place] if place >= first else SKIP for place in space.table_range(chunk)]
+            places = space.table_range(chunk)
+            skipped = min(max(first - places.start, 0), len(places))
+            ids = [*[SKIP] * skipped, *table[places.start + skipped : places.stop]]
             moves.append(Move(group, chunk, ids))
     return sorted(moves, key=lambda move: move.chunk)

@@ -179,7 +179,7 @@ class Transfer:
             log.warning("A copy failed: %s", error)
             self._fail("device_error")
             return []
-        blocks = sum(block != SKIP for placed in records for block in placed.move.block_ids)
+        blocks = sum(len(placed.move.block_ids) - placed.move.block_ids.count(SKIP) for placed in records)
         size_bytes = blocks * self.spaces[records[0].move.group].block_bytes
         self._outcome.size_bytes += size_bytes
         self._outcome.kernels[kernel] += size_bytes
