@@ -126,8 +126,8 @@ def _heads(config: _Config, model_type: str, dtype: str, kv_dtype: str) -> Archi
         kinds.append(
             Layers(_STATE, count, 0, count * _state_bytes(config, model_type, DTYPE_BYTES[dtype]), 1)
         )
-    # Ranks that share a KV head store it once each, as vLLM declares only MLA to be replicated.
-    return Architecture(model_type, "MHA" if kv_heads == heads else "GQA", kv_dtype, kinds, 1, 16)
+    replicas = 1 if _STATE in found else max(config.tp // kv_heads, 1)
+    return Architecture(model_type, "MHA" if kv_heads == heads else "GQA", kv_dtype, kinds, replicas, 16)
 
 
 def _layer_kinds(config: _Config, model_type: str) -> list[str]:

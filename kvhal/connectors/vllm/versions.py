@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -186,18 +187,22 @@ def lookahead_tokens(config: Any) -> int:
 
 
 def replicas(config: Any, kv_cache_config: Any) -> int:
-    """How many consecutive tensor-parallel ranks hold the same KV."""
-    if hasattr(kv_cache_config, "kv_tp_replicas"):
-        return int(kv_cache_config.kv_tp_replicas)
+    """How many consecutive tensor-parallel ranks hold the same KV. In doubt 1, which only costs room."""
     parallel, model = config.parallel_config, config.model_config
-    # The model's count of heads says nothing of a draft model, or of layers that have more than the rest.
+    declared = getattr(kv_cache_config, "kv_tp_replicas", None)  # vLLM declares it for MLA alone.
+    if declared is not None and (declared > 1 or model.use_mla):
+        return int(declared)
+    # The model's count of heads says nothing of a draft model, or of layers with a count of their own.
     specs = [spec for group in cached_groups(config, kv_cache_config) for spec in group.specs.values()]
-    one_head = all(spec.num_kv_heads == 1 for spec in specs)
+    one_head = all(getattr(spec, "num_kv_heads", None) == 1 for spec in specs)
     if parallel.decode_context_parallel_size > 1 or config.speculative_config is not None or not one_head:
         return 1
-    return int(
-        max(1, parallel.tensor_parallel_size // (1 if model.use_mla else model.get_total_num_kv_heads()))
-    )
+    if model.use_mla:
+        return int(parallel.tensor_parallel_size)
+    counts = set(re.findall(r"\w*(?:heads|n_head|query_groups)\w*", str(model.hf_text_config.to_dict())))
+    if counts - {"pruned_heads"} != {"num_attention_heads", "num_key_value_heads"}:
+        return 1
+    return int(max(1, parallel.tensor_parallel_size // model.get_total_num_kv_heads()))
 
 
 def boundary_states(scheduler_output: Any) -> dict[str, list[tuple[int, int, int]]]:

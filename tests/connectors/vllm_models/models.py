@@ -24,10 +24,14 @@ def llama(folder, seed=0, **overrides):
     return _save(tiny_llama(seed, **overrides), folder)
 
 
-def mla(folder):
+def one_head(folder):
+    return llama(folder, num_key_value_heads=1)
+
+
+def mla(folder, **overrides):
     latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     dense = {"q_lora_rank": None, "first_k_dense_replace": 2, "num_key_value_heads": 4}
-    return _random(transformers.DeepseekV2Config(**SHAPE | latent | dense), folder)
+    return _random(transformers.DeepseekV2Config(**SHAPE | latent | dense | overrides), folder)
 
 
 def sliding_window(folder):

@@ -17,7 +17,7 @@ from kvhal.errors import SetupError
 from kvhal.hal import device_of
 from tests.connectors.vllm_models import models, planning
 from tests.connectors.vllm_models.engine import engine_config
-from tests.connectors.vllm_models.planning import RELEASE, full, mla, plan
+from tests.connectors.vllm_models.planning import full, mla, plan
 
 pytestmark = pytest.mark.main
 
@@ -104,8 +104,7 @@ def test_shards_and_block_spans(llama, tmp_path, family, tp, pp, dcp, expected):
     if family == "mla":
         model, layer, architecture = models.mla(tmp_path), mla(), "DeepseekV2ForCausalLM"
     else:
-        two_heads = {"max_tp_shards": 2} if RELEASE >= (0, 32) else {}
-        model, layer, architecture = llama, full(num_kv_heads=1, **two_heads), "LlamaForCausalLM"
+        model, layer, architecture = llama, full(num_kv_heads=1), "LlamaForCausalLM"
     arguments = planning.SMALL | sizes | {"max_model_len": 600, "num_gpu_blocks_override": 40}
     config = engine_config(model, architectures=[architecture], **arguments)
     planned = plan(config, [layer] * 2)
@@ -125,3 +124,10 @@ def test_shards_and_block_spans(llama, tmp_path, family, tp, pp, dcp, expected):
 def test_ranks_are_not_replicas_if_any_layer_has_more_heads(llama):
     config = engine_config(llama, **planning.SMALL, tensor_parallel_size=4)
     assert shards(config, plan(config, [full(num_kv_heads=1), full(num_kv_heads=2)])) == [0, 1, 2, 3]
+
+
+def test_ranks_are_not_replicas_if_some_layers_count_their_heads_apart(tmp_path):
+    """With 2 and 4 heads over four ranks, each rank has one of either kind; only the first is a copy."""
+    model = models.llama(tmp_path, swa_num_key_value_heads=4)
+    config = engine_config(model, **planning.SMALL, tensor_parallel_size=4)
+    assert shards(config, plan(config, [full(num_kv_heads=1)] * 2)) == [0, 1, 2, 3]

@@ -36,6 +36,7 @@ CASES = {
     "llama": Case(models.llama, "LlamaForCausalLM", 2),
     "llama-tp2": Case(models.llama, "LlamaForCausalLM", 4, arguments=TP2),
     "llama-pp2": Case(models.llama, "LlamaForCausalLM", 2, arguments=PP2),
+    "one-head-tp2": Case(models.one_head, "LlamaForCausalLM", 4, arguments=TP2),
     "mla": Case(models.mla, "DeepseekV2ForCausalLM", 2, 128),
     "mla-tp2": Case(models.mla, "DeepseekV2ForCausalLM", 4, 128, "4MiB", TP2),
     "window": Case(models.sliding_window, "Gemma3ForCausalLM", 4, 128, arguments=WINDOW),
@@ -117,12 +118,15 @@ def test_a_prompt_that_ends_in_its_last_chunk_is_exact(engine, case, extra_token
     require_exact(engine, case, extra_tokens)
 
 
-@on("llama-tp2", "llama-pp2", "mla-tp2")
+@on("llama-tp2", "llama-pp2", "one-head-tp2", "mla-tp2")
 def test_the_disk_holds_one_copy_of_each_shard(engine, case):
     prompt = new_prompt(CHUNKS * case.chunk_tokens + 1)
     engine.run(prompt)
     records = on_disk_only(engine, case, prompt)
-    shards, token_bytes = (1, 2 * 576 * 2) if case.model is models.mla else (2, 2 * 2 * 2 * 64 * 2)
+    shards, layer_values = {models.mla: (1, 576), models.one_head: (1, 128), models.llama: (2, 256)}[
+        case.model
+    ]
+    token_bytes = 2 * layer_values * 2
     assert list(Counter(record.shard for record in records).values()) == [CHUNKS] * shards
     assert sum(len(record.payload) for record in records) == CHUNKS * case.chunk_tokens * token_bytes
 
