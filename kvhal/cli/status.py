@@ -31,6 +31,7 @@ from kvhal.service.target import SIDECAR, Target
 
 # A watch rests for at least this many times as long as it looked, so that it never keeps a tier busy.
 _REST_TO_LOOK = 4
+_HIT_RATE = "That is restored / (restored + stored + dropped). Each engine's /metrics has its exact rate."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,9 +112,10 @@ def _view(survey: Surveyed, earlier: Mapping[str, int] | None = None) -> Iterato
     if survey.figures is None:
         yield plain("Hits and misses are counted by a sidecar, or else on each engine's /metrics.")
     else:
-        yield plain(f"Hit rate: {_rates(survey.figures)}")
+        yield plain(f"Estimated hit rate: {_rates(survey.figures)}")
         if earlier is not None:
             yield plain(f"Since the last look: {_rates(Counter(survey.figures) - Counter(earlier))}")
+        yield _indented(_HIT_RATE)
     if survey.engines:
         yield plain(f"Engines: {count_of(len(survey.engines), 'rank')}")
         for engine in survey.engines:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,12 +15,14 @@ from kvhal.config import Settings, load_settings
 from kvhal.errors import SetupError
 from kvhal.service.control import Working
 from kvhal.service.target import Target
+from kvhal.tiers.record import VERSION
 
 _PLACES = {
     "server": "a sidecar's socket",
     "disk_path": "a disk tier's folder",
     "remote_url": "a remote store",
 }
+_OWN_FOLDER = f"kvhal-v{VERSION}"
 _PLAIN_PROGRESS_S = 5.0
 _PIPE_COLUMNS = 1000
 
@@ -56,6 +59,10 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
             "engine with none of these keeps its records in its own memory, where no command can reach them: "
             "read its /metrics, and restart it to empty it"
         )
+    for folder in settings.disk_path:
+        # It would look empty, and a clear would succeed with nothing deleted.
+        if folder.name == _OWN_FOLDER and not os.path.exists(folder / _OWN_FOLDER):
+            raise SetupError(f"{folder} is kvhal's own subfolder; name the disk_path, {folder.parent}")
     return settings
 
 

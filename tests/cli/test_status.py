@@ -149,9 +149,19 @@ def test_a_sidecar_tells_each_reason_for_a_zero_hit_rate_then_its_hits(
     assert [row["records"] for row in report["namespaces"]] == [{"memory": 4}]
     assert column(report, "used_bytes") == column(report, "limit_bytes") == {"memory": 4 * RECORD_BYTES}
     text = kvhal("status", "--server", folder / "socket")
-    assert "Hit rate: 25.0% of tokens (25.0% from memory)" in text
+    assert "Estimated hit rate: 25.0% of tokens (25.0% from memory)" in text
+    assert "restored / (restored + stored + dropped)" in text
     assert f"process {os.getpid()}" in text
     assert "none here" in kvhal("status", "--server", folder / "socket", "--check", code=2)
+
+
+def test_the_tiers_own_subfolder_is_not_taken_for_an_empty_tier(kvhal, folder):
+    fill(disk_path=folder)
+    (inner,) = folder.glob("kvhal-v*")
+    for command in (["status"], ["clear", "--yes"]):
+        assert f"name the disk_path, {folder}" in kvhal(*command, "--disk-path", inner, code=2)
+    fill(disk_path=inner)
+    assert column(kvhal("status", "--disk-path", inner, "--json"), "records") == {"disk": 4}
 
 
 def test_one_model_under_two_namespaces_is_pointed_out(kvhal, folder):
