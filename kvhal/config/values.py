@@ -113,6 +113,8 @@ def path(value: object, base: Path) -> Path:
         raise ValueError("it is a URL; give a path")
     if expanded.startswith(tuple("\u201c\u201d\u201e\u2018\u2019\"'")):
         raise ValueError("it starts with a quotation mark that is part of the value; leave the marks out")
+    if expanded.startswith("$"):
+        raise ValueError("variables are not expanded; give the full path, or start it with ~")
     if expanded.lower() in NOTHING:
         raise ValueError(f"leave it empty to have none, or write ./{expanded} for a path of that name")
     try:
@@ -141,6 +143,8 @@ def folders(value: object, base: Path) -> tuple[Path, ...]:
 
 
 def socket_path(value: object, base: Path) -> Path:
+    if isinstance(value, str) and re.fullmatch(r"([^/]*:)?[0-9]+", value.strip()):
+        raise ValueError("a sidecar has no port; give its Unix socket, such as /run/kvhal/socket")
     if len(os.fsencode(result := path(value, base))) > _LONGEST_SOCKET_PATH:
         raise ValueError(f"a socket's path may have {_LONGEST_SOCKET_PATH} bytes; give a shorter one")
     return result

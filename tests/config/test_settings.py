@@ -71,6 +71,8 @@ def test_values_are_read_as_people_type_them(key, value, expected):
         *(("disk_path", word, "leave it empty") for word in ("None", "off", "false")),
         *(("disk_path", text, "quotation mark") for text in ("\u201c/kv\u201d", '"/kv"')),
         ("disk_path", "file:///kv", "a URL"),
+        *(("disk_path", text, "not expanded") for text in ("$HOME/kv", "${CACHE}")),
+        *(("server", text, "its Unix socket") for text in ("localhost:5555", "5555")),
         ("disk_path", "~no-such-user/kv", "home folder"),
         ("disk_path", "/kv\ud800", "cannot spell it"),
         *(("disk_path", value, "a path") for value in (5, [], ["/a", ""], [["/a"]])),
