@@ -24,14 +24,7 @@ class TritonKernel(StagedKernel):
     levels: ClassVar[Mapping[str, Evidence]] = {"cuda": Evidence.COMPILED, "ascend": Evidence.COMPILED}
 
     def __init__(self, device: Device) -> None:
-        if _interpreted() and device.torch_type != "cpu":
-            raise UnavailableError("Triton's interpreter cannot reach device memory; unset TRITON_INTERPRET")
-        try:
-            self._version = importlib.import_module("triton").__version__
-        except ModuleNotFoundError as error:
-            if error.name != "triton":
-                raise
-            raise UnavailableError("Triton is not installed; install the vendor's build of it") from error
+        self._version = triton_version(device)
         self.program = importlib.import_module("kvhal_kernels.triton_program").copy_pieces
         super().__init__(device, optional_engine(device))
         self._tables = PointerTables(PIECE_BYTES)
@@ -66,6 +59,18 @@ class TritonKernel(StagedKernel):
             self.program[grid](upload(), base, *counts, to_host, PIECE_BYTES=PIECE_BYTES, ALIGNED=aligned)
 
         return run
+
+
+def triton_version(device: Device) -> str:
+    """Raises `UnavailableError` if Triton cannot run on `device`."""
+    if _interpreted() and device.torch_type != "cpu":
+        raise UnavailableError("Triton's interpreter cannot reach device memory; unset TRITON_INTERPRET")
+    try:
+        return str(importlib.import_module("triton").__version__)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise UnavailableError("Triton is not installed; install the vendor's build of it") from error
 
 
 def _interpreted() -> bool:

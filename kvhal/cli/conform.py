@@ -8,6 +8,7 @@ import msgspec
 
 from kvhal.config import load_settings
 from kvhal.conformance import Outcome, Result, Suite, cases
+from kvhal.conformance.suite import hash_cases
 from kvhal.hal import State, UnavailableError, kernel_names, load_kernel, open_device
 
 
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{device}, {device.info.name} (evidence: {device.evidence.value})")
     results: list[Result] = []
     with Suite(device) as suite:
-        for case in cases(arguments.kernel):
+        for case in (*cases(arguments.kernel), *hash_cases(arguments.kernel)):
             results.append(result := suite.run(case))
             if not arguments.json:
                 _show(result, repeated=len(results) > 1 and results[-2].reason == result.reason)

@@ -139,6 +139,7 @@ def _show_platform(name: str, found: "Platform") -> None:
         if fact:
             _line(f"  {label:19} ", fact)
     kernels = {f"kernel {kernel}": finding for kernel, finding in found.kernels.items()}
+    kernels |= {f"hash kernel {kernel}": finding for kernel, finding in found.hash_kernels.items()}
     for label, finding in {**found.capabilities, **kernels}.items():
         notes = [_speeds(finding), finding.reason]
         if finding.evidence not in (None, found.evidence):

@@ -16,6 +16,7 @@ import torch
 
 from kvhal.conformance.check import CheckError
 from kvhal.hal import Device, DeviceError, HostMemory, Kernel, Stream
+from kvhal.hal.hashing import HashKernel
 
 if TYPE_CHECKING:
     from kvhal.conformance.peer import Peer
@@ -30,6 +31,8 @@ _MOST_BALLAST_COPIES = 512  # A driver blocks the caller once about a thousand o
 class Rig:
     kernel: Kernel
     """Set for the checks of a kernel."""
+    hash_kernel: HashKernel
+    """Set for the checks of a hash kernel."""
     peer: "Peer"
     """Set in the suite's own process."""
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 
-from kvhal.conformance import copies, errors, events, ipc, memory, streams
+from kvhal.conformance import copies, errors, events, hashing, ipc, memory, streams
 from kvhal.conformance.check import Check, CheckError, Skip, describe
 from kvhal.conformance.peer import Peer
 from kvhal.conformance.rig import Rig, in_thread
 from kvhal.hal import Capability, Device, State, kernel_names, load_kernel
+from kvhal.hal.hashing import hash_kernels, load_hash_kernel
 
 _WAITS_PER_CHECK = 4
 
@@ -33,6 +34,10 @@ class Case:
         return self.check.name if self.kernel is None else f"{self.check.name}[{self.kernel}]"
 
 
+class HashCase(Case):
+    """A check of the hash kernel of that name."""
+
+
 @dataclass(frozen=True)
 class Result:
     name: str
@@ -49,6 +54,12 @@ def cases(kernel: str | None = None) -> list[Case]:
     )
     kernels = kernel_names() if kernel is None else [kernel]
     return [*map(Case, of_device), *(Case(check, name) for name in kernels for check in of_kernel)]
+
+
+def hash_cases(kernel: str | None = None) -> list[Case]:
+    """The checks of the hash kernel of that name, if there is one, or of every installed one."""
+    checks = [found for found in vars(hashing).values() if isinstance(found, Check)]
+    return [HashCase(check, name) for name in hash_kernels() if kernel in (None, name) for check in checks]
 
 
 class Suite:
@@ -97,7 +108,12 @@ class Suite:
 def _perform(rig: Rig, case: Case) -> None:
     for feature in case.check.needs:
         _need(feature.value, rig.device.capability(feature))
-    if case.kernel is not None:
+    if isinstance(case, HashCase):
+        hash_kernel, capability = load_hash_kernel(rig.device, str(case.kernel))
+        _need(f"the {case.kernel} hash kernel", capability)
+        assert hash_kernel is not None
+        rig.hash_kernel = hash_kernel
+    elif case.kernel is not None:
         kernel, capability = load_kernel(rig.device, case.kernel)
         _need(f"the {case.kernel} kernel", capability)
         assert kernel is not None

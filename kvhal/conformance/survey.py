@@ -8,7 +8,7 @@ from functools import partial
 
 from kvhal.conformance.check import describe
 from kvhal.conformance.rig import Rig
-from kvhal.conformance.suite import Case, Outcome, Suite, cases
+from kvhal.conformance.suite import Case, Outcome, Suite, cases, hash_cases
 from kvhal.hal import (
     Copier,
     CopyPlan,
@@ -28,6 +28,7 @@ from kvhal.hal import (
     platforms,
 )
 from kvhal.hal.copier import AUTO
+from kvhal.hal.hashing import hash_kernels, load_hash_kernel
 
 _TIMEOUT_S = 30.0
 # The plan that is timed, and that `auto` is asked about: 64 MiB in runs of 32 KiB, in scattered blocks.
@@ -56,10 +57,11 @@ class Platform:
     capabilities: dict[str, Finding] = field(default_factory=dict)
     kernels: dict[str, Finding] = field(default_factory=dict)
     auto_kernel: str | None = None
+    hash_kernels: dict[str, Finding] = field(default_factory=dict)
 
     @property
     def sound(self) -> bool:
-        findings = (*self.capabilities.values(), *self.kernels.values())
+        findings = (*self.capabilities.values(), *self.kernels.values(), *self.hash_kernels.values())
         return State.BROKEN not in (self.state, *(finding.state for finding in findings))
 
 
@@ -112,6 +114,13 @@ def _try_parts(suite: Suite, found: Platform) -> None:
             finding = _try(suite, (case for case in chosen if case.kernel == name), offered.reason)
             finding.evidence = kernel.evidence
         found.kernels[name] = finding
+    for name in hash_kernels():
+        hash_kernel, offered = load_hash_kernel(device, name)
+        finding = Finding(offered.state, offered.reason)
+        if hash_kernel is not None:
+            finding = _try(suite, (case for case in hash_cases(name) if case.check.probed), offered.reason)
+            finding.evidence = hash_kernel.evidence
+        found.hash_kernels[name] = finding
 
 
 def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Finding:

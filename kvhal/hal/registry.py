@@ -32,6 +32,12 @@ def kernels() -> dict[str, type[Kernel] | HalError]:
     return _load("kvhal.kernels", Kernel)
 
 
+@functools.cache
+def plugins(group: str, base: type) -> dict[str, Any]:
+    """The same for any other group of entry points."""
+    return _load(group, base)
+
+
 def platforms() -> list[str]:
     """The names of the installed backends, whether or not they have a device here."""
     return list(backends())

@@ -4,6 +4,7 @@ import pytest
 
 from kvhal.cli import main
 from kvhal.conformance import cases
+from kvhal.conformance.suite import hash_cases
 from kvhal.hal import Capability, State, open_device
 from kvhal_backends.sim import SimStream
 
@@ -18,6 +19,7 @@ def few_cases(monkeypatch):
     monkeypatch.setattr(
         "kvhal.cli.conform.cases", lambda kernel: [case for case in cases(kernel) if case.check.name in some]
     )
+    monkeypatch.setattr("kvhal.cli.conform.hash_cases", lambda kernel: [])
 
 
 def test_json_holds_every_result_for_the_platform_in_the_environment(monkeypatch, capsys):
@@ -25,8 +27,10 @@ def test_json_holds_every_result_for_the_platform_in_the_environment(monkeypatch
     assert main(["conform", "--index", "3", "--kernel", "torch", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["platform"], report["index"], report["evidence"]) == ("sim", 3, "simulated")
-    assert [result["name"] for result in report["results"]] == [case.name for case in cases("torch")]
-    assert (report["passed"], report["failed"], report["skipped"]) == (len(cases("torch")) - 3, 0, 3)
+    names = [case.name for case in (*cases("torch"), *hash_cases("torch"))]
+    assert [result["name"] for result in report["results"]] == names
+    assert "hashing.latent_vectors[torch]" in names
+    assert (report["passed"], report["failed"], report["skipped"]) == (len(names) - 3, 0, 3)
 
 
 @pytest.mark.usefixtures("few_cases")

@@ -39,6 +39,8 @@ def test_this_machine(capsys):
         "pinned_host_memory": "absent",
     }
     assert list(cpu["kernels"]) == kernel_names()
+    hashing = {name: found["state"] for name, found in cpu["hash_kernels"].items()}
+    assert hashing == {"native": "works", "triton": "absent", "torch": "works"}
     assert cpu["auto_kernel"] == next(
         name for name, found in cpu["kernels"].items() if found["state"] == "works"
     )

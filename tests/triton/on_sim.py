@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 
 from kvhal.conformance import Outcome, Suite, cases
+from kvhal.conformance.suite import hash_cases
 from kvhal.hal import State, load_kernel, open_device
 from tests.engine.rig import round_trip
 from tests.kernels import model
@@ -41,6 +42,13 @@ def test_large_plans_conform(name):
 def test_random_copies(way, case):
     kernel = kernel_on_sim(way)
     check(case, kernel.device, kernel.launch)
+
+
+@pytest.mark.parametrize("case", hash_cases("triton"), ids=lambda case: case.name)
+def test_the_hash_kernel_conforms(case):
+    with Suite(open_device("sim")) as suite:
+        result = suite.run(case)
+    assert result.outcome is Outcome.PASSED, result.reason
 
 
 def test_the_engine_round_trips(tmp_path):
