@@ -14,7 +14,7 @@ from kvhal.config.values import format_size
 from kvhal.diagnosis.architectures import DTYPE_BYTES, KV_DTYPE_BYTES, MODEL_TYPES, describe
 from kvhal.diagnosis.footprint import footprint
 from kvhal.diagnosis.model_file import read_config
-from kvhal.diagnosis.text import flag, printable
+from kvhal.diagnosis.text import flag, printable, prompt_tokens
 from kvhal.engine.sizing import available_host_bytes, pool_size
 from kvhal.errors import SetupError
 
@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a model's folder, its config.json, or its name on the Hugging Face hub",
     )
-    add("--tokens", type=flag(_prompt_tokens), default=32768, help="a prompt's length (default: %(default)s)")
+    add("--tokens", type=flag(prompt_tokens), default=32768, help="a prompt's length (default: %(default)s)")
     add("--tp", type=count, default=1, help="tensor-parallel ranks, all on one host (default: 1)")
     kv_dtypes, dtypes = ["auto", *KV_DTYPE_BYTES], list(DTYPE_BYTES)
     add("--kv-dtype", type=str.lower, choices=kv_dtypes, default="auto", help="vLLM's --kv-cache-dtype")
@@ -172,12 +172,6 @@ def _show(report: _Report) -> None:
     console.print(sizes, tiers)
     speed, seconds = report.link_bytes_per_s / 1e9, report.restore_seconds
     console.print(f"At {speed:.4g} GB/s ({8 * speed:.4g} Gbit/s) a restore takes at least {seconds:.3g} s.")
-
-
-def _prompt_tokens(text: str) -> int:
-    if not (match := re.fullmatch(r"([1-9][0-9]{0,8})\s*([km]?)", values.word(text))):
-        raise ValueError("it must be a whole number from 1, such as 4096 or 32k")
-    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
 
 
 def _speed(text: str) -> float:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from kvhal.config import values
 from kvhal.diagnosis.client import KEY_VARIABLE, Client
-from kvhal.diagnosis.text import flag, printable
+from kvhal.diagnosis.text import flag, printable, prompt_tokens
 from kvhal.diagnosis.trial import Report, Trial
 from kvhal.diagnosis.verdicts import Outcome
 from kvhal.errors import SetupError
@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="empty vLLM's own prefix cache, for all its users, if that is the only way past it",
     )
     parser.add_argument(
-        "--tokens", type=flag(values.token_count), help="the prompt's length (default: about 2048)"
+        "--tokens",
+        type=flag(lambda text: values.token_count(prompt_tokens(text))),
+        help="the prompt's length, such as 8k (default: about 2048)",
     )
     parser.add_argument(
         "--pause", type=flag(values.duration), help="wait this long before asking again, such as 5min"

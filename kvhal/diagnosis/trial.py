@@ -25,7 +25,7 @@ _POLL_S = 0.1
 _NO_METRICS = "kvhal's figures are not on /metrics (is it hidden by a proxy, or by --disable-log-stats?)"
 _NO_WAY_PAST = (
     "vLLM's own prefix cache would answer; give a second server's URL, or --reset to let this command empty "
-    "that cache"
+    "that cache (the server then needs VLLM_SERVER_DEV_MODE=1)"
 )
 
 

@@ -149,8 +149,16 @@ def _explain_miss(store: Span, replay: Span, elsewhere: bool) -> tuple[Reason, s
         return Reason.NO_ROOM, _NO_ROOM
     if store.failing_tiers or replay.failing_tiers or failures.keys() & {"tier_error", "timeout"}:
         return Reason.TIER_UNREACHABLE, _unreachable(store, replay)
+    if "sidecar" in writer.tiers and "missing" not in failures:
+        # A look-up in a sidecar's failing tier is a plain miss to the engine.
+        reason, likely = (
+            (Reason.NOT_SHARED, "the two servers share no sidecar, folder or store")
+            if elsewhere
+            else (Reason.EVICTED, "it has been evicted or deleted")
+        )
+        return reason, f"{likely}, or a sidecar's own tier is failing; kvhal status on its host tells which"
     if elsewhere and "missing" not in failures:
-        if not (store.rises("written_records") or "sidecar" in writer.tiers):
+        if not store.rises("written_records"):
             return Reason.NOTHING_WRITTEN, (
                 "nothing left the first server's own memory; give both one disk_path, remote_url or server"
             )

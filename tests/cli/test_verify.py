@@ -154,7 +154,8 @@ def test_bad_arguments(server, capsys):
         assert "is not a server's URL" in refusal(capsys, url)
     assert "the same" in refusal(capsys, server.url, f"{server.url}/v1")
     assert "it has: tiny" in refusal(capsys, server.url, "--model", "other")
-    assert "room for a prompt of 1008" in refusal(capsys, server.url, "--tokens", "1009")
+    for tokens in ("1009", "1K"):
+        assert "room for a prompt of 1008" in refusal(capsys, server.url, "--tokens", tokens)
     with pytest.raises(SystemExit, match="2"):
         main(["verify", server.url, "--pause", "5"])
     assert "no unit" in capsys.readouterr().err
@@ -226,6 +227,15 @@ def span(*names, **counts):
 def test_the_rarer_misses(replay, elsewhere, reason):
     check = verdicts.judge_hit(span(stored_tokens=512), replay, 512, None, elsewhere=elsewhere)
     assert check.reason.value == reason
+
+
+@pytest.mark.parametrize(("elsewhere", "reason"), [(False, "evicted"), (True, "not_shared")])
+def test_a_miss_behind_a_sidecar_does_not_rule_out_its_tiers(elsewhere, reason):
+    start = Counter({"namespace_info.same": 1, "tier_healthy.sidecar": 1})
+    still = Span(*2 * [Figures(start, True, True, "0", 1, 0)])
+    check = verdicts.judge_hit(still, still, 512, None, elsewhere=elsewhere)
+    assert check.reason.value == reason
+    assert "a sidecar's own tier is failing; kvhal status" in check.detail
 
 
 @pytest.mark.parametrize(
