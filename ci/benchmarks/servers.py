@@ -28,6 +28,7 @@ HOST = "127.0.0.1"
 BLOCK_TOKENS = 128
 CHUNK_TOKENS = 256
 PATIENCE_S = 900
+_STOP_S = 8
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -43,6 +44,7 @@ VARIABLES = {
 }
 # LMCache's fastest here; docs/performance.md names the modes that were compared.
 LMCACHE_MODE = "lmcache_driven"
+LMCACHE_THREADS = len(os.sched_getaffinity(0))
 LMCACHE_FLAGS: tuple[str, ...] = ()
 
 Found = TypeVar("Found")
@@ -158,8 +160,7 @@ class Rig(contextlib.ExitStack):
         command += ["--l1-size-gb", pool_bytes / 2**30, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
         command += ["--supported-transfer-mode", LMCACHE_MODE, "--l2-prefetch-policy", "retain"]
         command += ["--l2-adapter", json.dumps(adapter), *LMCACHE_FLAGS]
-        # Its copies may use every core, as kvhal's may.
-        threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+        threads = {"OMP_NUM_THREADS": str(LMCACHE_THREADS)}
         self._start(
             f"lmcache-server-{lower_tier}", command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE, **threads}
         )
@@ -216,6 +217,11 @@ class Rig(contextlib.ExitStack):
         # LMCache moves an engine's KV into shared-memory files, and leaves them behind.
         left = {file for process in self._processes.values() for file in _shared_files(process.pid)}
         for process in self._processes.values():
+            process.terminate()
+        deadline = time.monotonic() + _STOP_S
+        for process in self._processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

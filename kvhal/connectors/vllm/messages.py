@@ -40,8 +40,12 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
     """Finished requests whose blocks were held back, to be reported as sent."""
     computes: bool = False
     """Whether the step has a forward pass, which its saves must follow."""
+    only_loads: bool = False
+    """Every request that the engine could run is waiting for a load."""
     finish_saves: bool = False
     """Within this step, because there may be no other."""
+    wants_figures: bool = True
+    """Otherwise they come only with other news."""
     wants_hello: bool = False
     echo: int | None = None
 
@@ -67,6 +71,13 @@ class RankReport:
     saves: dict[int, Result] = field(default_factory=dict)
     stats: Counter[str] | None = None
     """All of the rank's figures, if any has changed."""
+
+    def __bool__(self) -> bool:
+        """Whether it has any news."""
+        return (
+            bool(self.changes or self.loads or self.saves or self.hello or self.stats)
+            or self.echo is not None
+        )
 
 
 @dataclass

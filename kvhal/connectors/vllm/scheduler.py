@@ -3,6 +3,7 @@
 import itertools
 import logging
 import multiprocessing
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from kvhal.connectors.vllm.events import Announcer
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.loads import Loader
 from kvhal.connectors.vllm.messages import Orders, Reports
-from kvhal.connectors.vllm.metrics import Meter
+from kvhal.connectors.vllm.metrics import ConnectorStats, Meter
 from kvhal.connectors.vllm.prefetch import Prefetcher
 from kvhal.connectors.vllm.saves import Saver
 from kvhal.connectors.vllm.search import Searcher, Tracked
@@ -24,6 +25,8 @@ from kvhal.engine.shard import Stamps
 log = logging.getLogger(__name__)
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+# Gathering the figures costs more than all the rest of a step that only decodes, so few of those do it.
+_FIGURES_S = 1.0
 
 
 class Scheduler:
@@ -55,6 +58,8 @@ class Scheduler:
         self._held_back: set[str] = set()
         self._echoes = itertools.count()
         self._awaited_echo: int | None = None
+        self._figures_asked_at = 0.0
+        self._figures_due = True
 
     def bind(self, block_pool: Any) -> None:
         self._block_pool = self.saver.block_pool = block_pool
@@ -110,15 +115,19 @@ class Scheduler:
             and bool(self._short_of_blocks or self._turned_away or step.preempted_req_ids),
             computes=step.total_num_scheduled_tokens > 0,
             finish_saves=self._stops_with_requests,
+            wants_figures=self._wants_figures(step),
             wants_hello=not self._index.complete,
         )
+        if self.loader.in_flight and not orders.computes:
+            orders.only_loads = self._tracked.keys() <= self.loader.in_flight.keys()
         self._end_offers()
         tables_of = self._block_tables.of_step(step)
         if self._index.beside_other_connectors and versions.may_load_synchronously(step):
             # Another connector's load may fail after this step has computed from it: save nothing till then.
             orders.echo = self._awaited_echo = next(self._echoes)
-        if self._index.complete and self._awaited_echo is None:
-            offers, scheduled = versions.boundary_states(step), step.num_scheduled_tokens
+        offers = versions.boundary_states(step)
+        if (self._unsaved or offers) and self._index.complete and self._awaited_echo is None:
+            scheduled = step.num_scheduled_tokens
             due = [request_id for request_id in self._unsaved if request_id in scheduled]
             for request_id in dict.fromkeys([*due, *(offers.keys() & self._tracked.keys())]):
                 tracked, tokens = self._tracked[request_id], scheduled.get(request_id, 0)
@@ -126,11 +135,13 @@ class Scheduler:
                 self._save(tracked, computed, partial(tables_of, request_id), offers.get(request_id, ()))
         orders.loads, self.loader.unsent = self.loader.unsent, []
         orders.saves, self.saver.unsent = self.saver.unsent, []
-        orders.released = [held for held in self._held_back if not self.saver.busy_with(held)]
-        self._held_back.difference_update(orders.released)
+        if self._held_back:
+            orders.released = [held for held in self._held_back if not self.saver.busy_with(held)]
+            self._held_back.difference_update(orders.released)
         return orders
 
     def receive(self, reports: Reports) -> None:
+        self._figures_due = True
         for report in reports.ranks:
             self._index.update(report)
             self.meter.update(report)
@@ -176,12 +187,26 @@ class Scheduler:
             self._announcer.withdraw_all()
         log.info("Cache reset: this engine no longer sees earlier entries")
 
+    def take_figures(self) -> ConnectorStats | None:
+        due, self._figures_due = self._figures_due, False
+        return self.meter.take() if due else None
+
     def take_events(self) -> list[Any]:
         return self._announcer.take() if self._announcer is not None else []
 
     def close(self) -> None:
         self._searcher.close()
         self._index.close()
+
+    def _wants_figures(self, step: Any) -> bool:
+        only_decodes = step.total_num_scheduled_tokens and not (
+            step.scheduled_new_reqs or step.finished_req_ids
+        )
+        now = time.monotonic()
+        if only_decodes and now - self._figures_asked_at < _FIGURES_S:
+            return False
+        self._figures_asked_at, self._figures_due = now, True
+        return True
 
     def _gauges(self) -> dict[str, int]:
         # A tier that look-ups pass over serves nothing, however well the workers reach it.

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
 from kvhal.cache import Cache
@@ -21,6 +21,9 @@ from kvhal.hal import device_of, open_device
 
 # How long a step that must finish its saves lets them wait for a slow tier.
 _STEP_PATIENCE_S = 1.0
+# An engine with only loads to wait for polls through empty steps, which take a core and the interpreter's
+# lock from the loads. So such a step waits for one, but briefly: a new request waits as long.
+_IDLE_WAIT_S = 0.005
 
 
 class Loaded(NamedTuple):
@@ -63,6 +66,7 @@ class Worker:
         self._by_block = len(kv_cache_config.kv_cache_groups) == 1 and groups[0].window_tokens is None
         self._report = RankReport(parallel.rank)
         self._reported_stats = Counter[str]()
+        self._wants_figures = True
         self._changes_lock = threading.Lock()
         self._loads: dict[str, tuple[Load, Future[Result]]] = {}
         self._saves: dict[int, Future[Result]] = {}
@@ -77,6 +81,7 @@ class Worker:
         self.start_saves()
         self._unstarted = orders
         self._released.update(orders.released)
+        self._wants_figures |= orders.wants_figures
         if orders.wants_hello:
             self._report.hello = self._hello
         if orders.echo is not None:
@@ -99,6 +104,8 @@ class Worker:
                 self._shard.run_prefetch(self._own(job), after)
         if not orders.computes:
             self.start_saves()
+        if orders.only_loads:
+            wait([future for _, future in self._loads.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def start_saves(self) -> None:
         """Those of the step that began last, once its forward pass is queued."""
@@ -137,6 +144,9 @@ class Worker:
         return released
 
     def take_report(self) -> Reports | None:
+        if not (self._wants_figures or self._saves or self._report):
+            return None
+        self._wants_figures = False
         # Saves first: what a finished save put in memory is then among the changes taken below.
         for number in [number for number, future in self._saves.items() if future.done()]:
             self._report.saves[number] = self._saves.pop(number).result()
@@ -144,7 +154,7 @@ class Worker:
             self._report.stats = self._reported_stats = stats
         with self._changes_lock:
             report, self._report = self._report, RankReport(self._report.rank)
-            return None if report == self._report else Reports([report])
+            return Reports([report]) if report else None
 
     def _hurry_saves(self) -> None:
         self._hurry.set()

@@ -396,3 +396,33 @@ def test_a_metrics_error_does_not_stop_serving(start_engine):
     )
     metrics.observe({"stored_tokens": -1, "no_such_metric": 1, "restored_tokens.disk": 5})
     assert registry.get_sample_value("vllm:kvhal_restored_tokens_total", {"engine": "0", "tier": "disk"}) == 5
+
+
+def test_a_step_waits_for_a_load_only_while_nothing_else_could_run(start_engine, monkeypatch):
+    engine, waits = start_engine(ranks=1), []
+    engine.serve(PROMPT)
+    engine.forget_device_cache()
+    monkeypatch.setattr("kvhal.connectors.vllm.worker.wait", lambda futures, *_: waits.append(len(futures)))
+    engine.clock.held = True
+    loading, other = engine.add(PROMPT), engine.add([5, 6, 7], max_tokens=20)
+    engine.run_until(lambda: other.num_output_tokens >= 15)
+    assert (loading.status, waits) == (RequestStatus.WAITING_FOR_REMOTE_KVS, [])
+    engine.run_until(lambda: waits)
+    assert (other.is_finished(), waits) == (True, [1])
+    engine.clock.held = False
+    engine.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize(("interval_s", "while_decoding"), [(3600, 0), (0, 7)])
+def test_figures_come_now_and_then_while_decoding_and_always_at_the_end(
+    start_engine, monkeypatch, interval_s, while_decoding
+):
+    monkeypatch.setattr("kvhal.connectors.vllm.scheduler._FIGURES_S", interval_s)
+    engine = start_engine(ranks=1)
+    request = engine.add([5, 6, 7], max_tokens=30)
+    engine.run_until(lambda: request.num_output_tokens >= 10)
+    engine.caches[0].runtime.stats.add("stored_bytes", 7)
+    engine.run_until(lambda: request.num_output_tokens >= 20)
+    assert engine.counts["stored_bytes"] == while_decoding
+    engine.settle()
+    assert engine.counts["stored_bytes"] == 7
