@@ -72,14 +72,14 @@ class PagedKv:
 
     def clear(self, stream: Stream) -> None:
         zeros = torch.zeros(_PIECE_BYTES, dtype=torch.uint8)
-        for piece in self.pool.split(_PIECE_BYTES):
+        for piece in torch.split(self.pool, _PIECE_BYTES):
             stream.copy(piece, zeros[: len(piece)])
         stream.synchronize(TIMEOUT_S)
 
     def digest(self, stream: Stream) -> bytes:
         """Of every byte, so that a stray write shows too."""
         state, landed = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
-        for piece in self.pool.split(_PIECE_BYTES):
+        for piece in torch.split(self.pool, _PIECE_BYTES):
             stream.copy(torch.frombuffer(landed, dtype=torch.uint8)[: len(piece)], piece)
             stream.synchronize(TIMEOUT_S)
             state.update(landed[: len(piece)])
