@@ -26,7 +26,7 @@ class TorchHashKernel(HashKernel):
         blocks, rows = blocks[inside], rows[inside].long()
         means = blocks.mean(1)
         differences = blocks - means[:, None]
-        codes.signs[rows] = self._pack((differences > 0).unflatten(-1, (-1, WORD_BITS))).transpose(1, 2)
+        codes.signs[rows] = self._pack(torch.unflatten(differences > 0, -1, (-1, WORD_BITS))).transpose(1, 2)
         codes.scales[rows] = differences.abs().mean(-1).bfloat16()
         codes.means[rows] = means.bfloat16()
 

@@ -8,18 +8,18 @@ import triton
 import triton.language as tl
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _widen(halves):  # type: ignore[no-untyped-def]
     return (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _narrow(values):  # type: ignore[no-untyped-def]
     bits = values.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _count_bits(words):  # type: ignore[no-untyped-def]
     words = (words & 0x55555555) + (words >> 1 & 0x55555555)
     words = (words & 0x33333333) + (words >> 2 & 0x33333333)

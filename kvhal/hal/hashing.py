@@ -136,7 +136,7 @@ class HashKernel(ABC):
 
     def _rounded(self, values: torch.Tensor) -> Queries:
         steps = values.abs().amax(-1, keepdim=True).clamp_(min=1e-20).div_(MIDDLE)
-        levels = (values / steps).add_(MIDDLE + 0.5).int().unflatten(-1, (-1, 1, WORD_BITS))
+        levels = (values / steps).add_(MIDDLE + 0.5).int().view(*values.shape[:2], -1, 1, WORD_BITS)
         return Queries(values, self._pack(levels >> self._plane_numbers & 1), steps.squeeze(-1))
 
 

@@ -97,7 +97,7 @@ class Selector:
         """Then call `select` for each layer that is not dense, in order."""
         step = Step(self.policy, tables, lengths)
         blocks = step.blocks.long()
-        self._stale = blocks[(blocks >= 0) & ~self._encoded[blocks]].unique()
+        self._stale = torch.unique(blocks[(blocks >= 0) & ~self._encoded[blocks]])
         self._rows = (step.blocks[:, None] * len(self._heads) + self._heads[:, None]).flatten(0, 1)
         return step
 
@@ -113,12 +113,12 @@ class Selector:
             (queries.float() @ self._rotation).mul_(scale).view(len(self._rows), -1, self.policy.shape.bits)
         )
         logits = self.kernel.score(rotated, self._rows, self.codes[layer])
-        return step.choose(logits.unflatten(0, (len(queries), -1)))
+        return step.choose(logits.view(len(queries), -1, *logits.shape[1:]))
 
     def _encode(self, layer: int, keys: KeyReader) -> None:
         shape = self.policy.shape
         at_once = max(1, _ELEMENTS_AT_ONCE // (shape.kv_heads * shape.block_tokens * shape.bits))
-        for blocks in self._stale.split(at_once):
+        for blocks in torch.split(self._stale, at_once):
             rows = (blocks.int()[:, None] * shape.kv_heads + self._heads).flatten()
             self.kernel.encode(keys(blocks).flatten(0, 1).float() @ self._rotation, rows, self.codes[layer])
         if layer == max(self.codes):  # Not sooner: an engine may prepare a step and never run it.

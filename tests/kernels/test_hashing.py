@@ -35,7 +35,7 @@ def test_it_conforms(case):
     assert result.outcome is Outcome.PASSED, result.reason
 
 
-@pytest.mark.parametrize(("vectors", "bits"), [(16, 32), (32, 64), (64, 96), (16, 576)])
+@pytest.mark.parametrize(("vectors", "bits"), [(16, 32), (32, 64), (64, 96), (16, 576), (16, 4608)])
 def test_every_way_of_counting_bits(vectors, bits):
     native = copy.copy(kernel("native"))
     assert native.paths[0] == "portable"

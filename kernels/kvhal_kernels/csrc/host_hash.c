@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -72,8 +73,9 @@ INLINE void prefetch(const void *start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char *)start + at);
 }
 
-INLINE void score_with(Peak peak, Dot dot, const Codes *codes, const Queries *queries, const int32_t *rows,
-                       int64_t count, float *scores) {
+/* A query's planes take `stride` elements for each word. */
+INLINE void score_with(Peak peak, Dot dot, int64_t stride, const Codes *codes, const Queries *queries,
+                       const int32_t *rows, int64_t count, float *scores) {
     const int64_t words = codes->words, vectors = codes->vectors, bits = words * WORD_BITS;
     const float middle = ((1 << PLANES) - 1) / 2.0f * (float)bits;
     for (int64_t group = 0; group < queries->groups; group++, rows += count)
@@ -92,7 +94,7 @@ INLINE void score_with(Peak peak, Dot dot, const Codes *codes, const Queries *qu
                         : dot(queries->values + query * bits, codes->means + row * bits, bits) +
                               queries->steps[query] *
                                   peak(codes->signs + row * words * vectors, codes->scales + row * vectors,
-                                       queries->planes + query * words * PLANES, words, vectors, middle);
+                                       queries->planes + query * words * stride, words, vectors, middle);
         }
 }
 
@@ -113,37 +115,57 @@ AVX2 INLINE float dot_avx2(const float *values, const uint16_t *means, int64_t b
     return _mm_cvtss_f32(_mm_add_ss(four, _mm_movehdup_ps(four)));
 }
 
-/* A byte shuffle counts the bits of each nibble. One word's weighted counts are at most 120 in a byte. */
-AVX2 INLINE __m256i distances_avx2(const uint32_t *signs, const uint32_t *planes) {
-    const __m256i nibbles = _mm256_set1_epi8(15), word = _mm256_loadu_si256((const void *)signs);
-    const __m256i counts =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
-    const __m256i low = word & nibbles, high = _mm256_srli_epi32(word, 4) & nibbles;
-    __m256i bytes = _mm256_setzero_si256();
-    for (int plane = 0; plane < PLANES; plane++) {
-        const __m256i weighted = _mm256_slli_epi32(counts, plane);
-        const __m256i bits = _mm256_set1_epi32((int)planes[plane]);
-        const __m256i low_bits = bits & nibbles, high_bits = _mm256_srli_epi32(bits, 4) & nibbles;
-        bytes = _mm256_add_epi8(bytes, _mm256_shuffle_epi8(weighted, low ^ low_bits));
-        bytes = _mm256_add_epi8(bytes, _mm256_shuffle_epi8(weighted, high ^ high_bits));
+/* AVX2 counts bits by byte shuffle, a nibble at a time. So each nibble of a query gets a table of its
+   weighted distances from all 16 values, and one look-up serves the four planes. A word's tables are in this
+   order of nibbles, two to a register. */
+static const int NIBBLES[8] = {0, 4, 1, 5, 2, 6, 3, 7};
+
+AVX2 INLINE void fill_tables(const uint32_t *planes, __m128i *tables) {
+    const __m128i counts = _mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
+    const __m128i values = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    for (int at = 0; at < 8; at++) {
+        tables[at] = _mm_setzero_si128();
+        for (int plane = 0; plane < PLANES; plane++) {
+            const __m128i differ = values ^ _mm_set1_epi8((char)(planes[plane] >> 4 * NIBBLES[at] & 15));
+            tables[at] = _mm_add_epi8(tables[at], _mm_slli_epi32(_mm_shuffle_epi8(counts, differ), plane));
+        }
     }
-    return _mm256_madd_epi16(_mm256_maddubs_epi16(bytes, _mm256_set1_epi8(1)), _mm256_set1_epi16(1));
+}
+
+/* Eight words as [their first bytes, their second bytes | their third, their fourth]. */
+AVX2 INLINE __m256i by_byte(const uint32_t *signs) {
+    const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    const __m256i words = _mm256_loadu_si256((const void *)signs);
+    const __m256i grouped = _mm256_shuffle_epi8(words, _mm256_broadcastsi128_si256(order));
+    return _mm256_permutevar8x32_epi32(grouped, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+AVX2 INLINE __m256i look_up(const __m256i *tables, __m256i bytes) {
+    const __m256i nibbles = _mm256_set1_epi8(15);
+    return _mm256_add_epi8(_mm256_shuffle_epi8(tables[0], bytes & nibbles),
+                           _mm256_shuffle_epi8(tables[1], _mm256_srli_epi32(bytes, 4) & nibbles));
 }
 
 AVX2 INLINE float peak_avx2(const uint32_t *signs, const uint16_t *scales, const uint32_t *planes,
                             int64_t words, int64_t vectors, float middle) {
     __m256 best = _mm256_set1_ps(-INFINITY);
     for (int64_t first = 0; first < vectors; first += LANES) {
-        __m256i distances[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
-        for (int64_t word = 0; word < words; word++)
-            for (int half = 0; half < 2; half++) {
-                const uint32_t *some = signs + word * vectors + first + 8 * half;
-                const __m256i more = distances_avx2(some, planes + word * PLANES);
-                distances[half] = _mm256_add_epi32(distances[half], more);
-            }
-        for (int half = 0; half < 2; half++)
-            best = _mm256_max_ps(best, widen_avx2(scales + first + 8 * half) *
-                                           (_mm256_set1_ps(middle) - _mm256_cvtepi32_ps(distances[half])));
+        const __m256i *tables = (const void *)planes;
+        __m256i sums = _mm256_setzero_si256();
+        for (int64_t word = 0; word < words; word++, tables += 4) {
+            const uint32_t *some = signs + word * vectors + first;
+            const __m256i one = by_byte(some), other = by_byte(some + 8);
+            /* Four nibbles' distances are at most 240. */
+            const __m256i bytes = _mm256_add_epi8(look_up(tables, _mm256_unpacklo_epi64(one, other)),
+                                                  look_up(tables + 2, _mm256_unpackhi_epi64(one, other)));
+            sums = _mm256_add_epi16(sums, _mm256_cvtepu8_epi16(_mm256_castsi256_si128(bytes)));
+            sums = _mm256_add_epi16(sums, _mm256_cvtepu8_epi16(_mm256_extracti128_si256(bytes, 1)));
+        }
+        const __m128i halves[2] = {_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1)};
+        for (int half = 0; half < 2; half++) {
+            const __m256 distances = _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(halves[half]));
+            best = _mm256_max_ps(best, widen_avx2(scales + first + 8 * half) * (middle - distances));
+        }
     }
     __m128 four = _mm_max_ps(_mm256_castps256_ps128(best), _mm256_extractf128_ps(best, 1));
     four = _mm_max_ps(four, _mm_movehl_ps(four, four));
@@ -152,7 +174,19 @@ AVX2 INLINE float peak_avx2(const uint32_t *signs, const uint16_t *scales, const
 
 AVX2 static void score_avx2(const Codes *codes, const Queries *queries, const int32_t *rows, int64_t count,
                             float *scores) {
-    score_with(peak_avx2, dot_avx2, codes, queries, rows, count, scores);
+    const int64_t words = queries->groups * queries->per_group * codes->words;
+    const int sums_fit = codes->words * WORD_BITS * ((1 << PLANES) - 1) <= UINT16_MAX;
+    __m128i *tables = sums_fit ? aligned_alloc(CACHE_LINE, (size_t)words * 8 * sizeof *tables) : NULL;
+    if (!tables) {
+        score_with(peak_plain, dot_avx2, PLANES, codes, queries, rows, count, scores);
+        return;
+    }
+    for (int64_t word = 0; word < words; word++)
+        fill_tables(queries->planes + word * PLANES, tables + word * 8);
+    Queries tabled = *queries;
+    tabled.planes = (const void *)tables;
+    score_with(peak_avx2, dot_avx2, 8 * sizeof *tables / 4, codes, &tabled, rows, count, scores);
+    free(tables);
 }
 
 #define AVX512 __attribute__((target("avx2,fma,avx512f,avx512vpopcntdq")))
@@ -178,7 +212,7 @@ AVX512 INLINE float peak_avx512(const uint32_t *signs, const uint16_t *scales, c
 
 AVX512 static void score_avx512(const Codes *codes, const Queries *queries, const int32_t *rows,
                                 int64_t count, float *scores) {
-    score_with(peak_avx512, dot_avx2, codes, queries, rows, count, scores);
+    score_with(peak_avx512, dot_avx2, PLANES, codes, queries, rows, count, scores);
 }
 #endif
 
@@ -203,7 +237,7 @@ void kvhal_score(const Codes *codes, const Queries *queries, const int32_t *rows
     }
 #endif
     (void)path;
-    score_with(peak_plain, dot_plain, codes, queries, rows, count, scores);
+    score_with(peak_plain, dot_plain, PLANES, codes, queries, rows, count, scores);
 }
 
 /* `mean` is room for one vector. */
