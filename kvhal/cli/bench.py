@@ -18,6 +18,7 @@ SUBJECTS = {
     "kernels": "time each working kernel's gather and scatter beside a contiguous copy",
     "tiers": "time verified restores from the configured tiers beside bare reads",
     "serve": "time the first token of a running vLLM server: cold, and on proven hits",
+    "sparse": "measure what sparse attention costs in quality, and gains in decode speed",
 }
 
 

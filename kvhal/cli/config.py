@@ -1,6 +1,7 @@
 """`kvhal config`: the effective settings, and where each came from. It opens no device and no tier."""
 
 import argparse
+import dataclasses
 import json
 import sys
 from decimal import Decimal
@@ -15,7 +16,8 @@ from rich.text import Text
 from kvhal.config import Settings, values
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.settings import READERS, Resolved, resolve
-from kvhal.config.wording import printable
+from kvhal.config.sparse import Sparse
+from kvhal.config.wording import printable, shown
 from kvhal.config.yaml_file import read_file
 from kvhal.errors import SetupError
 
@@ -47,9 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
         extra_config = values.mapping(arguments.extra_config or {})
     except ValueError as error:
         raise SetupError(f"--extra-config: {error}") from None
+    if "kv_connector" in extra_config:
+        raise SetupError("--extra-config is a whole --kv-transfer-config; give its kv_connector_extra_config")
     file = None if arguments.file is None else read_file(arguments.file, "FILE")
     resolved = resolve(extra_config, "--extra-config", file=file)
     _check_scheme(resolved.settings)
+    _check_plugins(resolved)
     (_print_json if arguments.json else _print_yaml if arguments.yaml else _print_table)(resolved)
     return 0
 
@@ -60,6 +65,23 @@ def _check_scheme(settings: Settings) -> None:
         raise SetupError(
             f"remote_url in {settings.sources['remote_url']} is {url}: no installed tier has that scheme; "
             f"use one of {', '.join(schemes)}"
+        )
+
+
+def _check_plugins(resolved: Resolved) -> None:
+    """By their entry points alone, as loading one would import torch."""
+    settings = resolved.settings
+    platforms = sorted(entry_points(group="kvhal.backends").names)
+    if settings.platform not in (None, *platforms):
+        raise SetupError(
+            f"platform in {settings.sources['platform']} is {shown(settings.platform)}: no installed backend "
+            f"has that name; use one of {', '.join(platforms)}"
+        )
+    # Not a refusal, since a kernel need not have its entry point's name.
+    if settings.transfer not in ("auto", *entry_points(group="kvhal.kernels").names):
+        resolved.notes.append(
+            f"transfer in {settings.sources['transfer']} is {shown(settings.transfer)}: the start will fail "
+            "unless `kvhal probe` lists a kernel of that name"
         )
 
 
@@ -82,7 +104,7 @@ def _print_table(resolved: Resolved) -> None:
 def _print_json(resolved: Resolved) -> None:
     sources = {**resolved.settings.sources, **resolved.cleared}
     rows = {key: {"value": getattr(resolved.settings, key), "source": sources.get(key)} for key in READERS}
-    print(json.dumps({"settings": rows, "notes": resolved.notes}, default=str))
+    print(json.dumps({"settings": rows, "notes": resolved.notes}, default=_as_json))
 
 
 def _print_yaml(resolved: Resolved) -> None:
@@ -95,10 +117,16 @@ def _print_yaml(resolved: Resolved) -> None:
             if value.password or "@" in "".join(value.options.values()):
                 print("kvhal config: this file holds a password; keep it private", file=sys.stderr)
             value = value.with_secrets()
+        elif isinstance(value, Sparse):
+            value = dataclasses.asdict(value)
         elif not isinstance(value, bool) and key != "chunk_tokens":
             value = _as_typed(key, value)
         lines += _comment(f"From {sources[key]}"), yaml.safe_dump({key: value}, width=_UNWRAPPED).rstrip()
     print("\n".join(lines) or "# Every setting has its default.")
+
+
+def _as_json(value: object) -> object:
+    return dataclasses.asdict(value) if isinstance(value, Sparse) else str(value)
 
 
 def _as_typed(key: str, value: object) -> str | list[str] | None:

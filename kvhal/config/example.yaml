@@ -33,3 +33,7 @@ memory_size: 4GiB
 # timeout: 10s
 # Your own part of every key. Change it to leave all earlier entries behind. Default: empty.
 # namespace: prod-a
+
+# Under vLLM, decode a long context from a part of its KV. This changes answers. Also a map with
+# budget_tokens, which is 4096 by default. Default: false.
+# sparse: true

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kvhal.config import peers, values
 from kvhal.config.remote_url import RemoteUrl
+from kvhal.config.sparse import Sparse, read_sparse
 from kvhal.config.wording import named, nearest, printable, shown
 from kvhal.config.yaml_file import SettingsFile, read_file
 from kvhal.errors import SetupError
@@ -38,6 +39,7 @@ class Settings:
     save_decode: bool = False
     timeout: float = 10.0
     namespace: str = ""
+    sparse: Sparse | None = None
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """Where each setting that is not a default came from."""
 
@@ -85,6 +87,7 @@ READERS: Mapping[str, Callable[[object, Path], object]] = {
     "save_decode": _plain(values.switch),
     "timeout": _plain(values.duration),
     "namespace": _plain(values.text),
+    "sparse": _plain(read_sparse),
 }
 
 

@@ -46,6 +46,10 @@ class PromptCache:
         """How the latest `restore` or `generate` went. None if it found nothing."""
         self._chunk_tokens = self.cache.runtime.settings.chunk_tokens
         try:
+            if (given := self.cache.runtime.settings).sparse is not None:
+                raise SetupError(
+                    f"sparse is set in {given.sources['sparse']}, but only vLLM has it; pass sparse=None"
+                )
             self._finder = self._attach(self._allocate(self._chunk_tokens))
         except BaseException:
             self.cache.close()

@@ -85,7 +85,7 @@ def test_a_misspelt_key_beside_the_file_suggests_the_nearest(use_file):
     [
         *(
             ({"ucm_sparse_config": {method: {}}}, f"ucm_sparse_config in .* {method} is refused; remove")
-            for method in ("GSAOnDevice", "ESA")
+            for method in ("KVStarMultiStep", "ESA")
         ),
         ({"ucm_connectors": ucm()["ucm_connectors"] * 2}, "ucm_connectors in .* a list of one entry"),
         ({"ucm_connectors": ucm()["ucm_connectors"][0]}, "starts with `- ucm_connector_name:`"),

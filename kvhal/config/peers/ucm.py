@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvhal.config import values
-from kvhal.config.peers import lmcache, stores
+from kvhal.config.peers import lmcache, stores, ucm_sparse
 from kvhal.config.peers.section import Section, Translation, gibibytes, time_in
-from kvhal.config.wording import named
 from kvhal.config.yaml_file import SettingsFile, read_file
 from kvhal.errors import SetupError
 
@@ -34,7 +33,7 @@ def gather(
 
 
 def translate(keys: Section) -> None:
-    keys.take("ucm_sparse_config", _no_sparse_method)
+    ucm_sparse.translate(keys)
     connector = keys
     if keys.has("ucm_connectors"):
         source = keys.entries["ucm_connectors"].source
@@ -64,14 +63,6 @@ def translate(keys: Section) -> None:
             keys.translation.settings["remote_url"] = stores.mooncake(store), origin
         except ValueError as error:
             raise SetupError(f"{origin}: {error}") from None
-
-
-def _no_sparse_method(value: object) -> None:
-    if methods := values.mapping(value):
-        raise ValueError(
-            f"kvhal has no sparse attention, so {', '.join(map(named, methods))} is refused; remove the key "
-            "to serve with full attention and keep the cache"
-        )
 
 
 def _only_entry(value: object) -> dict[str, object]:

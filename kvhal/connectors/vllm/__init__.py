@@ -16,6 +16,9 @@ def register() -> None:
     """The `vllm.general_plugins` entry point."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from kvhal.connectors.vllm.sparse_hook import register_backends
+
+    register_backends()
     with contextlib.suppress(ValueError):  # Already registered: plug-ins may be loaded more than once.
         KVConnectorFactory.register_connector("KVHalConnector", __name__, "KVHalConnector")
 

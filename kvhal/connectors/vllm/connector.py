@@ -4,9 +4,10 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
 
 from kvhal.config import Settings
@@ -15,10 +16,13 @@ from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
 from kvhal.connectors.vllm.scheduler import Scheduler
-from kvhal.connectors.vllm.worker import Worker
+from kvhal.connectors.vllm.worker import Loaded, Worker
 from kvhal.engine.lookup import MEMORY
 from kvhal.errors import SetupError
 from kvhal.logs import show_logs
+
+if TYPE_CHECKING:
+    from kvhal.connectors.vllm.sparse import SparseAttention
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     _scheduler: Scheduler
     _worker: Worker
+    _sparse: "SparseAttention | None" = None
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -45,6 +50,10 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 "open; set transfer_mode to worker"
             )
         self._beside_other_connectors = _require_recompute(self._kv_transfer_config, role)
+        if self._settings.sparse is not None:
+            from kvhal.connectors.vllm.sparse import check_connector
+
+            check_connector(vllm_config, self._groups, self._beside_other_connectors)
         if role == KVConnectorRole.SCHEDULER:
             given.log_notes()
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._groups, self._settings)
@@ -126,6 +135,11 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             raise SetupError(
                 "vLLM allocated its KV cache again, which kvhal cannot follow; restart the engine"
             )
+        if (sparse := self._settings.sparse) is not None:
+            from kvhal.connectors.vllm.sparse import SparseAttention
+
+            blocks = self._kv_cache_config.num_blocks
+            self._sparse = SparseAttention(self._vllm_config, blocks, kv_caches, sparse.budget_tokens)
         self._worker = Worker(
             self._vllm_config,
             self._kv_cache_config,
@@ -137,6 +151,8 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if isinstance(orders := self._connector_metadata, Orders):
+            if self._sparse is not None:
+                self._sparse.begin_loads(orders.loads)
             self._worker.begin_step(orders)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -150,12 +166,17 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.start_saves()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        return self._worker.take_released(), self._worker.take_loaded().finished
+        return self._worker.take_released(), self._take_loaded().finished
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+        # Not imported by name, as older releases lack it.
+        return base.KVConnectorTransferResults(self._worker.take_released(), *self._take_loaded())
 
-        return KVConnectorTransferResults(self._worker.take_released(), *self._worker.take_loaded())
+    def _take_loaded(self) -> Loaded:
+        loaded = self._worker.take_loaded()
+        if self._sparse is not None:
+            self._sparse.end_loads(loaded.finished)
+        return loaded
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_failed_blocks()
@@ -167,7 +188,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
         if hasattr(self, "_scheduler"):
-            return self._scheduler.meter.take()
+            return self._scheduler.take_figures()
         return ConnectorStats() if versions.asks_scheduler_for_stats_only_after_workers() else None
 
     @classmethod

@@ -20,6 +20,7 @@ from kvhal.engine.fingerprint import fingerprint
 from kvhal.engine.keys import canonical
 from kvhal.errors import SetupError
 from kvhal.hal import Device
+from kvhal.sparse import VERSION as SPARSE_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,8 @@ def model_identity(config: Any, groups: Sequence[GroupInfo], device: Device, set
         "variables": {name: value for name, value in os.environ.items() if _LAYOUT_VARIABLE.fullmatch(name)},
         "platform": [device.platform, _instruction_set() if device.torch_type == "cpu" else None],
     }
+    if settings.sparse is not None:  # A prompt may hit generated tokens, so no entry is safe for others.
+        identity["sparse"] = [SPARSE_VERSION, settings.sparse.budget_tokens]
     if reason := _why_not_shareable(config):
         log.warning("Entries stay private to this run of the engine, because %s", reason)
         identity["run"] = secrets.token_hex(16)
