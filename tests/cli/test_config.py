@@ -107,6 +107,8 @@ def test_only_the_yaml_form_holds_the_password_and_says_so(config, content):
         ("memory_size: 8GiB\nchunk_size: 256", [], "write chunk_tokens"),
         ("enable_pd: true", ["--yaml"], "enable_pd in .*given.yaml is refused"),
         ("remote_url: s3://bucket", [], "no installed tier has that scheme"),
+        ("platform: nvidia", [], "platform in .*given.yaml is 'nvidia': .*cpu, cuda"),
+        ("", ["--extra-config", '{"kv_connector": "KVHalConnector"}'], "give its kv_connector_extra_config"),
         ("", ["--extra-config", "{a"], "--extra-config: .*write JSON"),
         ("", ["--extra-config", '{"a": 1, "a": 2}'], "a is set a second time"),
         ("", ["--example"], "--example > FILE"),
@@ -116,6 +118,11 @@ def test_a_mistake_gives_a_message_and_no_output(config, content, flags, message
     out, err = config(content, *flags, status=2)
     assert out == ""
     assert re.fullmatch(f"kvhal config: .*{message}.*\n", err)
+
+
+def test_a_kernel_that_is_not_installed_is_pointed_out(config):
+    assert "is 'nativ': the start will fail" in config("transfer: nativ").out
+    assert "Note" not in config("transfer: Native\nplatform: ascend-a3").out
 
 
 def test_the_example_loads_and_so_does_every_line_that_it_comments_out(use_file, capsys):  # noqa: F811
