@@ -132,10 +132,13 @@ static void copy_run(struct queue *queue, uint8_t *to, const uint8_t *from, int6
 }
 
 /* An item is one block of one Pages. Items go by Pages first: neighbours then have runs of one length,
- * which keeps the ways in step, and lie under the same page tables. */
+ * which keeps the ways in step, and lie under the same page tables. They are dealt from WAYS distant parts of
+ * the plan, so that short runs still give each way one unbroken stream on the packed side. */
 static void copy_item(const struct kvhal_plan *plan, int64_t item, struct queue *queue) {
     int64_t per_slot = plan->blocks_per_slot, blocks = plan->slot_count * per_slot;
-    int64_t block = item % blocks, id = plan->block_ids[block];
+    int64_t place = item % blocks, part = blocks / WAYS;
+    int64_t block = place < WAYS * part ? place % WAYS * part + place / WAYS : place;
+    int64_t id = plan->block_ids[block];
     if (id < 0) return;
     const struct kvhal_pages *pages = &plan->pages[item / blocks];
     uint8_t *packed = plan->host + plan->slot_offsets[block / per_slot] + per_slot * pages->start +
