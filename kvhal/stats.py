@@ -34,6 +34,11 @@ METRICS = {
     "role_info": Metric("1 for the engine's kv_role", "role", gauge=True),
     "namespace_info": Metric("1 for the namespace that the engine uses now, else 0", "identity", gauge=True),
 }
+TIMINGS = {
+    "restore_seconds": "Time to restore one hit",
+    "store_seconds": "Time for one rank to store one step's chunks",
+}
+"""Histograms, which only the vLLM connector keeps."""
 
 
 class Stats:

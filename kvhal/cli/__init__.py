@@ -5,9 +5,12 @@ Exit codes: 0 all is well, 1 a check failed, 2 the command could not run as aske
 """
 
 import argparse
+import errno
 import importlib
+import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -30,16 +33,22 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    # kvhal does not use NumPy, but torch warns of its absence.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     try:
         arguments = _parser(words[:1]).parse_args(words)
         show_logs("WARNING")
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return 130
     except Exception as error:
         if (message := _explain(error)) is None:
             raise
-        print(f"kvhal {words[0]}: {message}", file=sys.stderr)
+        _finish_output()
+        if message:
+            print(f"kvhal {words[0]}: {message}", file=sys.stderr)
         return 2
 
 
@@ -62,7 +71,19 @@ def _explain(error: Exception) -> str | None:
     hal = sys.modules.get("kvhal.hal.errors")
     if isinstance(error, (SetupError, hal.HalError) if hal else SetupError):
         return str(error)
+    if isinstance(error, BrokenPipeError):
+        return ""  # The reader, such as `head`, has seen enough.
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return f"{error}; free some room, or write elsewhere"
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch", "<module>"):
             return "torch does not import; `kvhal probe` names the cause and the remedy"
     return None
+
+
+def _finish_output() -> None:
+    """Drop what cannot be written, or Python would try again at exit and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

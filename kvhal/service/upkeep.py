@@ -152,4 +152,5 @@ class Upkeep:
 
 
 def _cause(error: Exception) -> str:
-    return sendable(str(error) or type(error).__name__)[:1000]
+    remedy = "; run this as the user who runs the engines" if isinstance(error, PermissionError) else ""
+    return sendable(str(error) or type(error).__name__)[:1000] + remedy

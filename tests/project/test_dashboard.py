@@ -7,7 +7,7 @@ from pathlib import Path
 import promql_parser
 import pytest
 
-from kvhal.stats import METRICS
+from kvhal.stats import METRICS, TIMINGS
 from tests.project.dashboard import DASHBOARD, SERIES, TARGETS, grouped_by, series
 
 ROOT = Path(__file__).parents[2]
@@ -19,10 +19,10 @@ def exported():
     values = {
         ast.unparse(node.targets[0]): node.value for node in source.body if isinstance(node, ast.Assign)
     }
-    prefix, timings = (ast.literal_eval(values[name]) for name in ("PREFIX", "TIMINGS"))
+    prefix = ast.literal_eval(values["PREFIX"])
     own = re.findall(r'MetricFamily\(\s*"(kvhal_\w+)"', (ROOT / "kvhal/service/status.py").read_text())
     return {
-        **{f"{prefix}{name}_bucket": {"le"} for name in timings},
+        **{f"{prefix}{name}_bucket": {"le"} for name in TIMINGS},
         **{name: set() for name in own},
         **{
             f"{start}{name}{'' if metric.gauge else '_total'}": {metric.label}

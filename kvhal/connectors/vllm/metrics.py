@@ -13,15 +13,11 @@ from prometheus_client import Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from kvhal.connectors.vllm.messages import Hello, RankReport
-from kvhal.stats import METRICS, Stats
+from kvhal.stats import METRICS, TIMINGS, Stats
 
 log = logging.getLogger(__name__)
 
 PREFIX = "vllm:kvhal_"
-TIMINGS = {
-    "restore_seconds": "Time to restore one hit",
-    "store_seconds": "Time for one rank to store one step's chunks",
-}
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 # Every rank counts these for the same tokens, so the scheduler's own count is the one shown.
 _COUNTED_ONCE = {"looked_up_tokens", "restored_tokens", "stored_tokens", "dropped_tokens", "failed_restores"}
