@@ -19,7 +19,7 @@ def main() -> None:
         sys.exit(str(error))
     variables = {key: value for key, value in environments.variables(NAME).items() if "LMCACHE" not in key}
     variables["LMCACHE_TRACK_USAGE"] = "false"
-    variables["PYTHONPATH"] = os.pathsep.join(map(str, [environments.ROOT / "ci", environments.ROOT]))
+    variables["PYTHONPATH"] = str(environments.ROOT / "ci")
     python = environments.HOME / NAME / "bin" / "python"
     os.execve(python, [python, "-m", "benchmarks", *sys.argv[1:]], variables)
 

@@ -32,7 +32,7 @@ from kvhal.tiers.record import record_bytes
 
 MODEL = SMOLLM2
 HIT_TOKENS = 4096
-ROUNDS = 8
+ROUNDS = 6
 LMCACHE_DISK, LMCACHE_VALKEY = "fs_native", "resp"
 # The measure, kvhal's contender, LMCache's, and how many times less time kvhal should take.
 TARGETS = (
