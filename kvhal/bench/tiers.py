@@ -28,7 +28,7 @@ from kvhal.engine.keys import Prompt, chunk_hashes
 from kvhal.errors import SetupError
 from kvhal.hal import Device, Evidence
 from kvhal.tiers.disk import used_bytes
-from kvhal.tiers.guard import READ_THREADS
+from kvhal.tiers.guard import READS_AT_ONCE
 from kvhal.tiers.mooncake import MooncakeTier
 from kvhal.tiers.record import record_bytes
 from kvhal.tiers.valkey import ValkeyTier
@@ -38,7 +38,7 @@ LAYOUT = LAYOUTS[0]
 _MODEL_NAME = "kvhal-bench"
 _FOLDER_PREFIX = "kvhal-bench-"
 # A server also holds each record that is on its way in or out.
-_RECORDS_IN_FLIGHT = 2 * READ_THREADS
+_RECORDS_IN_FLIGHT = 2 * READS_AT_ONCE
 
 Limits = Mapping[str, Callable[[], None]]
 
@@ -111,7 +111,7 @@ class _Bench:
         files = BareFiles(folders, self._slots)
         kind = "O_DIRECT read" if files.direct else "buffered read"
         limits = {kind: partial(files.read, 1)}
-        limits[f"{kind}, {READ_THREADS} threads"] = partial(files.read, READ_THREADS)
+        limits[f"{kind}, {READS_AT_ONCE} threads"] = partial(files.read, READS_AT_ONCE)
         self._race(limits, files.drop_from_page_cache)
 
     def remote(self, url: RemoteUrl, stack: contextlib.ExitStack) -> None:

@@ -17,11 +17,13 @@ from kvhal.engine.mover import Copying, Mover, Placed
 from kvhal.engine.space import Move, Space
 from kvhal.engine.visit import Place, UnreachableError, Visit
 from kvhal.hal import SKIP, Direction, HalError
+from kvhal.tiers.guard import READS_AT_ONCE
 
 log = logging.getLogger(__name__)
 
-# Records being read, and again records being copied, for one restore: enough to overlap the stages.
+# Records being copied for one restore, and those being read or verified: enough to keep each stage busy.
 _WINDOW = 4
+_READ_WINDOW = 2 * READS_AT_ONCE
 # A store publishes in batches, so that the lower tiers start early.
 _LARGEST_BATCH_BYTES = 64 << 20
 _MOST_IN_A_BATCH = 256
@@ -118,7 +120,7 @@ class Transfer:
         while (todo or reading) and self._outcome.failure is None:
             while self._copies and (len(self._copies) > _WINDOW or self._copies[0][1].ended()):
                 self._retire_restored()
-            while todo and len(reading) < _WINDOW:
+            while todo and len(reading) < _READ_WINDOW:
                 # Waiting for room while holding some could wait for ever.
                 if not self.visit.fetch(_place(todo[0]), 0 if reading or self._copies else self.timeout_s):
                     break

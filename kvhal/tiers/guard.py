@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-READ_THREADS = 4
+READS_AT_ONCE = 4
 _FAILURES_TO_TRIP = 3
 RETRY_S = 1.0
 
@@ -79,7 +79,9 @@ class GuardedTier:
         self.host_local = tier.host_local
         self._timeout_s = timeout_s
         self._stats = stats
-        self.readers = Workers(f"kvhal-{tier.name}-read", READ_THREADS)
+        # Twice as many threads, so that the next reads start while the last ones' records are verified.
+        self.readers = Workers(f"kvhal-{tier.name}-read", 2 * READS_AT_ONCE)
+        self._read_turns = threading.Semaphore(READS_AT_ONCE)
         self.writer = Workers(f"kvhal-{tier.name}-write", 1)
         self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
         self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")
@@ -141,9 +143,10 @@ class GuardedTier:
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         """Call this from a job on `readers`."""
-        if not self.readable:
-            raise TierDownError(f"the {self.name} tier is down")
-        return self._try(self._reading, lambda: self.tier.read(key, into))
+        with self._read_turns:
+            if not self.readable:
+                raise TierDownError(f"the {self.name} tier is down")
+            return self._try(self._reading, lambda: self.tier.read(key, into))
 
     # Call these from jobs on `writer`. They never raise.
 
