@@ -8,7 +8,7 @@ from kvhal.hal.hashing import WORD_BITS, Codes
 
 MOST_CODE_SHARE = 0.07
 _RECENT_TOKENS = 128
-_LAYERS_FOR_EACH_DENSE = 14
+_LAYERS_FOR_EACH_DENSE = 30
 
 
 class Role(Enum):

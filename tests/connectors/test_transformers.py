@@ -120,3 +120,8 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(example, {})
     assert len(list(tmp_path.glob("kv-cache/*/*/*.kv"))) == 1
+
+
+def test_sparse_attention_is_refused(settings):
+    with pytest.raises(SetupError, match="sparse is set in the arguments, but only vLLM has it"):
+        PromptCache(tiny_llama(), **settings, sparse=True)

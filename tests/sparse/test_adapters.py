@@ -130,6 +130,7 @@ def test_each_budget_has_keys_of_its_own(config):
         ("device_config", "device_type", "xpu", "xpu platform"),
         (None, "speculative_config", object(), "speculative decoding"),
         ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
+        ("model_config", "enable_sleep_mode", True, "sleep mode"),
         ("cache_config", "cache_dtype", "fp8", "quantised KV cache"),
     ],
 )

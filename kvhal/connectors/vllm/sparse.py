@@ -43,6 +43,7 @@ def check_engine(config: Any) -> None:
         (config.speculative_config is not None, "speculative decoding"),
         (parallel.decode_context_parallel_size > 1, "decode context parallelism"),
         (getattr(parallel, "use_ubatching", False), "dual-batch overlap"),
+        (getattr(model, "enable_sleep_mode", False), "sleep mode"),
         (config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"), "a quantised KV cache"),
     ):
         if used:
