@@ -157,7 +157,7 @@ def _full_memory() -> list[Row]:
 
 
 def full_disk() -> list[Row]:
-    """Sparse files stand for the old records: a look-up and an eviction never open one."""
+    """A prompt's old records are links to one sparse file, as a million files take minutes to make."""
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         tiers, start_ms, scan_s = {}, {}, {}
         for size, prompts in PROMPTS.items():
@@ -207,10 +207,11 @@ def _fill(folder: Path, prompts: int) -> int:
     for bucket in range(BUCKETS):
         (folder / f"kvhal-v1/{bucket:02x}").mkdir(parents=True)
     for prompt in range(prompts):
-        for key in _keys(prompt):
-            file = os.open(f"{folder}/kvhal-v1/{key[-1]:02x}/{key.hex()}.kv", os.O_WRONLY | os.O_CREAT)
-            os.ftruncate(file, RECORD_BYTES)
-            os.close(file)
+        first, *others = (f"{folder}/kvhal-v1/{key[-1]:02x}/{key.hex()}.kv" for key in _keys(prompt))
+        with open(first, "wb") as file:
+            file.truncate(RECORD_BYTES)
+        for path in others:
+            os.link(first, path)
     return prompts * PROMPT_CHUNKS * (RECORD_BYTES + 256) + (BUCKETS + 3) * 4096
 
 
