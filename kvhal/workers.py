@@ -38,9 +38,10 @@ class Workers:
         return future
 
     def drain(self, patience_s: float) -> bool:
-        """Wait for every job. False as soon as none has ended for `patience_s`."""
+        """Wait for as many jobs as there are now. False as soon as none has ended for `patience_s`."""
         with self._changed:
-            while self.unfinished:
+            enough = self._ended + self.unfinished  # Others may go on giving jobs for ever.
+            while self._ended < enough:
                 ended = self._ended
                 if not self._changed.wait_for(lambda: self._ended != ended, patience_s):  # noqa: B023
                     return False

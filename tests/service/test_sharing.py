@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
@@ -128,6 +128,24 @@ def test_a_sidecar_that_is_closing_gives_away_no_slot_that_a_restore_is_reading(
 
     monkeypatch.setattr(Transfer, "_launch", close_before_the_copy)
     assert reader.restore(first).tokens == CHUNK
+
+
+def test_a_flush_does_not_wait_for_what_others_store_later(open_sidecar, join, folder):
+    (tier,), rig = open_sidecar(disk_path=folder).common.storage.tiers, join()
+    enough = threading.Event()
+
+    def stay_busy():
+        if not enough.wait(0.01):
+            tier.writer.submit(stay_busy)
+
+    tier.writer.submit(stay_busy)
+    rig.store(PROMPT)
+    with ThreadPoolExecutor() as thread:
+        try:
+            assert thread.submit(rig.cache.flush).result(WAIT_S)
+        finally:
+            enough.set()
+    assert len(records_in(folder)) == 4
 
 
 def test_an_engine_that_gets_no_descriptor_for_the_pool_tries_again(open_sidecar, open_rig, cpu, folder):
