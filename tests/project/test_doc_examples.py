@@ -86,6 +86,9 @@ def check_python(words):
         from build.__main__ import main_parser
 
         main_parser().parse_args(words[2:])
+    elif words[0] == "-m":  # A run too long for CI.
+        source = (ROOT / f"{words[1].replace('.', '/')}.py").read_text()
+        assert [word for word in words[2:] if word.startswith("-") and word not in source] == []
     else:
         check_example(words[0])
 
@@ -208,6 +211,7 @@ def test_blocks_are_found_in_lists_and_in_any_fence():
         ("sh", "PLATFORM=npu pip install ."),
         ("sh", "pip install '.[redis]'"),
         ("sh", "python examples/online.py"),
+        ("sh", "python -m tests.chaos.run --hours 1"),
         ("sh", "make"),
         ("sh", """vllm serve M --kv-transfer-config '{"kv_connector":\n "KVHALConnector"}'"""),
         ("json", '{"kv_connector": "KVHalConnector", "kv_connector_extra_config": {"disk": "/a"}}'),
