@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import msgspec
 import pytest
 
 from kvhal.hal import DeviceError, EventHandle, MemoryHandle, WaitTimeoutError
 from tests.backends.exporter import DATA
+from tests.engine.rig import Rig, tokens_of
+from tests.service.sidecar import SidecarProcess
 
 
 @pytest.fixture
@@ -82,3 +85,18 @@ def refuses_damaged_handles(device, memory, event):
         device.open_event(changed(event, event="not hex"))
     with pytest.raises(DeviceError, match="could not open"):
         device.open_event(changed(event, event="00" * 64))
+
+
+def test_a_sidecar_in_server_mode_copies_what_an_engine_in_worker_mode_stored_and_back(device):
+    flags = ("--memory-size", "4MiB", "--transfer", "dma")
+    with tempfile.TemporaryDirectory() as folder, SidecarProcess(folder, *flags) as sidecar:
+        settings = {"server": sidecar.socket, "transfer": "dma"}
+        with (
+            Rig(device, transfer_mode="worker", **settings) as worker,
+            Rig(device, transfer_mode="server", **settings) as server,
+        ):
+            for number, (writer, reader) in enumerate([(worker, server), (server, worker)]):
+                prompt = tokens_of(number, 4)
+                assert writer.store(prompt).tokens == len(prompt)
+                assert reader.restore(prompt).tokens_by_tier == {"memory": len(prompt)}
+            assert [engine["shares_memory"] for engine in sidecar.status()["engines"]] == [False, True]

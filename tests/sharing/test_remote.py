@@ -23,7 +23,8 @@ def test_a_consumer_decodes_what_a_producer_prefilled(llama, tmp_path):
         assert store.call("DBSIZE") == keys
         producer.wipe_device()
         assert producer.run(prompt).cached_tokens == 0
-        assert not [line for line in consumer.log().splitlines() if PASSWORD in line]
+        for log in (producer.log(), consumer.log()):
+            assert (f"valkey://***@127.0.0.1:{store.port}" in log, PASSWORD in log) == (True, False)
 
 
 def test_engines_share_through_valkey_and_outlive_it(llama, tmp_path):

@@ -1,5 +1,6 @@
 """The connector against the installed release's own classes."""
 
+import contextlib
 import inspect
 import logging
 
@@ -12,6 +13,7 @@ from kvhal.connectors.vllm import KVHalConnector, versions
 from kvhal.connectors.vllm.messages import Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
 from kvhal.errors import SetupError
+from tests.connectors.vllm.server import connector
 from tests.connectors.vllm_models import models, planning
 from tests.connectors.vllm_models.engine import engine_config
 from tests.connectors.vllm_models.planning import RELEASE, full, plan
@@ -122,3 +124,17 @@ def test_keys_look_ahead_only_where_draft_kv_does(llama, tmp_path, method, looka
     names = ["LlamaForCausalLM", "EagleLlamaForCausalLM"]
     config = engine_config(llama, architectures=names, speculative_config=speculative)
     assert versions.lookahead_tokens(config) == lookahead
+
+
+@pytest.mark.parametrize("mode", ["worker", "server"])
+def test_only_a_sidecar_that_copies_needs_memory_that_stays_and_can_be_shared(llama, tmp_path, mode):
+    config = engine_config(
+        llama, connector(server=str(tmp_path.parent / "socket"), transfer_mode=mode), **planning.SMALL
+    )
+    if RELEASE >= (0, 35):
+        access = KVHalConnector.kv_cache_access(config.kv_transfer_config)
+        assert access.name == {"worker": "IN_PROCESS", "server": "LEGACY_IPC"}[mode]
+    config.model_config.enable_sleep_mode = True
+    refusal = pytest.raises(SetupError, match=r"sleep mode .* set transfer_mode to worker")
+    with refusal if mode == "server" else contextlib.nullcontext():
+        KVHalConnector(config, KVConnectorRole.WORKER, plan(config, [full()])).shutdown()
