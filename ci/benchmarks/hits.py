@@ -9,7 +9,7 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
 from benchmarks.models import SMOLLM2, text
@@ -90,7 +90,8 @@ def prepare(tiers: Sequence[str], rig: Rig) -> tuple[dict[str, Contender], list[
     computing = {one.engine: one for one in contenders.values() if one.lmcache or one.sidecar}
     threads = ThreadPoolExecutor(len(computing))
     try:
-        answers = list(threads.map(lambda one: _compute(one, prompts, rig), computing.values()))
+        jobs = [threads.submit(_compute, one, prompts, rig) for one in computing.values()]
+        answers = [job.result() for job in as_completed(jobs)]
     finally:
         threads.shutdown(wait=False)  # After a failure they end with the servers.
     if any(answer != answers[0] for answer in answers):

@@ -5,6 +5,7 @@ import http.client
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import socket
@@ -232,11 +233,14 @@ class Rig(contextlib.ExitStack):
         return self.logs / f"{name}.log"
 
     def _free_port(self) -> int:
+        """Below the system's range: a server takes long to bind, and any connection could get it first."""
+        own_range = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
         while True:
-            with socket.create_server((HOST, 0)) as listener:
-                if (port := listener.getsockname()[1]) not in self._ports:
+            port = random.randrange(10_000, max(int(own_range[0]), 20_000))
+            with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+                if port not in self._ports:
                     self._ports.add(port)
-                    return int(port)
+                    return port
 
 
 def call(port: int, method: str, path: str) -> str:
