@@ -176,6 +176,8 @@ def _try_kernel(device: Device, name: str) -> tuple[HashKernel | None, Capabilit
         return None, Capability(State.ABSENT, f"there is none for the {device.platform} platform")
     try:
         self_test(kernel := kind(device))
+    except NotImplementedError as error:
+        return None, Capability(State.ABSENT, f"torch lacks an operator here: {str(error).split('. ')[0]}")
     except Exception as error:  # noqa: BLE001 - any fault in a kernel makes it broken, not the caller
         state = State.ABSENT if isinstance(error, UnavailableError) else State.BROKEN
         return None, Capability(state, str(error) or type(error).__name__)
