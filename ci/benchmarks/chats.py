@@ -14,7 +14,7 @@ from kvhal.bench.spread import Spread
 from kvhal.diagnosis.client import Completion
 from kvhal.diagnosis.figures import Span
 
-USERS, TURNS, ROUNDS = 8, 4, 5
+USERS, TURNS, ROUNDS = 8, 4, 3
 TEXT_TOKENS, TURN_TOKENS, NEW_TOKENS = 4096, range(32, 128), 4
 MEAN_PAUSE_S = 1.0
 LEAST_HIT_SHARE = 0.95

@@ -156,7 +156,8 @@ def _start(tiers: Sequence[str], rig: Rig) -> dict[str, Contender]:
     }
     for served, adapter in adapters.items():
         if wanted := [tier for tier in served if tier in tiers]:
-            server = rig.lmcache(ample, served[-1], adapter)
+            # By default it does not keep what it reads from a lower tier, and could not hit memory again.
+            server = rig.lmcache(ample, served[-1], adapter, "--l2-prefetch-policy", "retain")
             shared = engine(f"lmcache-{served[-1]}", server.connector)
             contenders |= {f"LMCache {tier}": Contender(shared, tier, server) for tier in wanted}
     return contenders

@@ -22,10 +22,10 @@ MARGIN = 0.02
 
 
 def rows(rig: Rig) -> list[Row]:
-    # Six of SmolLM2's 30 layers: as much KV for each operation, and fixed costs that weigh 5 times more.
-    model = small_llama(rig.folder, layers=6, hidden=576, mlp=1536, heads=9, kv_heads=3)
+    # Two of SmolLM2's 30 layers: as much KV for each operation, and fixed costs that weigh 15 times more.
+    model = small_llama(rig.folder, layers=2, hidden=576, mlp=1536, heads=9, kv_heads=3)
     # The pool fills early, so that most stores evict.
-    connectors = {"kvhal": kvhal_connector(memory_size="64MiB"), "no connector": None}
+    connectors = {"kvhal": kvhal_connector(memory_size="32MiB"), "no connector": None}
     # One prompt to a step, so that the order of the steps does not depend on how the requests arrive.
     flags = ("--max-num-batched-tokens", PROMPT_TOKENS + USERS)
     engines = {

@@ -43,10 +43,8 @@ VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",
     "PYTHONHASHSEED": "0",
 }
-# LMCache's fastest here; docs/performance.md names the modes that were compared.
 LMCACHE_MODE = "lmcache_driven"
 LMCACHE_THREADS = len(os.sched_getaffinity(0))
-LMCACHE_FLAGS: tuple[str, ...] = ()
 
 Found = TypeVar("Found")
 
@@ -154,13 +152,15 @@ class Rig(contextlib.ExitStack):
         self._start(name, command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE} if peer else {})
         return Engine(name, port, self)
 
-    def lmcache(self, pool_bytes: int, lower_tier: str, adapter: Mapping[str, object]) -> LMCacheServer:
+    def lmcache(
+        self, pool_bytes: int, lower_tier: str, adapter: Mapping[str, object], *flags: str
+    ) -> LMCacheServer:
         server = LMCacheServer(lower_tier, self._free_port(), self._free_port())
         command = [_program("lmcache"), "server", "--host", HOST, "--port", server.port]
         command += ["--http-host", HOST, "--http-port", server.http_port, "--chunk-size", CHUNK_TOKENS]
         command += ["--l1-size-gb", pool_bytes / 2**30, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
-        command += ["--supported-transfer-mode", LMCACHE_MODE, "--l2-prefetch-policy", "retain"]
-        command += ["--l2-adapter", json.dumps(adapter), *LMCACHE_FLAGS]
+        command += ["--supported-transfer-mode", LMCACHE_MODE]
+        command += ["--l2-adapter", json.dumps(adapter), *flags]
         threads = {"OMP_NUM_THREADS": str(LMCACHE_THREADS)}
         self._start(
             f"lmcache-server-{lower_tier}", command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE, **threads}
