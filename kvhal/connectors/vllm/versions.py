@@ -68,6 +68,7 @@ def check_release(version: str) -> None:
         log.warning("kvhal is tested with vLLM %s; this is %s, which it expects to work too", tested, version)
 
 
+@functools.cache
 def _base_has(name: str) -> bool:
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 

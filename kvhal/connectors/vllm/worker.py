@@ -124,8 +124,10 @@ class Worker:
 
     def take_loaded(self) -> Loaded:
         loaded = Loaded(set(), set())
-        for request_id in [request_id for request_id, (_, future) in self._loads.items() if future.done()]:
-            load, future = self._loads.pop(request_id)
+        for request_id, (load, future) in list(self._loads.items()):
+            if not future.done():
+                continue
+            del self._loads[request_id]
             result = self._report.loads[request_id] = future.result()
             loaded.finished.add(request_id)
             if result.failure and self._by_block:
