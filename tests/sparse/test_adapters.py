@@ -1,14 +1,12 @@
 """Each adapter against plain attention over the chosen tokens, and what is refused. No engine is started."""
 
 import ast
-import dataclasses
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import vllm
-from vllm import _custom_ops as ops
 from vllm.config import set_current_vllm_config
 from vllm.v1.attention.backends import cpu_attn, fa_utils, registry
 
@@ -39,7 +37,7 @@ def check(impl, cache, keys, values):
     step = Step(policy, torch.randperm(BLOCKS).int().view(2, -1), torch.tensor([12 * tokens, 8 * tokens + 5]))
     chosen = step.choose(torch.randn(2, heads, 1, 11))
     queries = torch.randn(2, 2 * heads, size).to(keys.dtype)
-    output = impl.attend(queries, cache, chosen, Batch(step, None, None, getattr(impl, "metadata", None)))
+    output = impl.attend(queries, cache, chosen, Batch(step, None, None))
     for request, length in enumerate([4 * tokens, 3 * tokens + 5]):
         for head in range(2 * heads):
             blocks = chosen[request, head // 2].long()
@@ -53,7 +51,7 @@ def test_the_cpu_kernel_reads_other_blocks_for_each_head(dtype, size):
     torch.manual_seed(0)
     keys, values = torch.randn(2, BLOCKS, 3, 32, size).to(dtype)
     cache = torch.zeros(BLOCKS, 3, 32, 2 * size, dtype=dtype)
-    ops.cpu_attn_reshape_and_cache(
+    cpu_attn.ops.cpu_attn_reshape_and_cache(
         *(part.transpose(1, 2).flatten(0, 1) for part in (keys, values)),
         *cache.view(BLOCKS, 3, 64, size).chunk(2, 2),
         torch.arange(BLOCKS * 32),
@@ -63,12 +61,9 @@ def test_the_cpu_kernel_reads_other_blocks_for_each_head(dtype, size):
 
 
 def test_the_mla_kernel():
-    from vllm.model_executor.layers.attention.mla_attention import MLACommonDecodeMetadata
-
     torch.manual_seed(0)
     latent, impl = torch.randn(BLOCKS, 1, 16, 576).bfloat16(), object.__new__(SparseMlaImpl)
-    holder = dataclasses.make_dataclass("Metadata", ["decode"])
-    impl.kv_lora_rank, impl.metadata = 512, holder(MLACommonDecodeMetadata(None, None, None))
+    impl.kv_lora_rank = 512
     check(impl, latent[:, 0], latent, latent[..., :512])
 
 
@@ -154,3 +149,12 @@ def test_a_model_is_refused_by_name(config):
         config.compilation_config.static_forward_context["layers.0"] = SimpleNamespace(impl=impl)
         with pytest.raises(SetupError, match=f"layer layers.0 {message}"):
             SparseAttention(config, 1, {"layers.0": torch.zeros(1, 1, 32, 128)}, 256)
+
+
+def test_a_kernel_that_has_changed_stops_the_start(config, monkeypatch):
+    monkeypatch.delattr(cpu_attn.ops, "cpu_attention_with_kv_cache")
+    impl = SparseCpu()
+    impl.num_heads, impl.head_size, impl.scale = 2, 64, SCALE
+    config.compilation_config.static_forward_context["layers.1"] = SimpleNamespace(impl=impl)
+    with pytest.raises(SetupError, match=r"a trial step failed .*cpu_attention_with_kv_cache"):
+        SparseAttention(config, 1, {"layers.1": torch.zeros(1, 1, 32, 128)}, 256)

@@ -87,6 +87,7 @@ class SparseImpl:
     experimental: ClassVar[bool] = False
     selector: Selector | None = None
     layer_number = -1
+    num_heads: int
     head_size: int
     scale: float
 
@@ -240,6 +241,8 @@ class SparseAttention:
         self._loading: dict[str, list[int]] = {}
         for name, one in impls.items():
             one.selector, one.layer_number = self.selector, numbers[name]
+        if first := next((name for name in impls if numbers[name] in self.selector.codes), None):
+            _rehearse(impls[first], self.selector, kv_caches[first])
         roles = list(self.selector.roles.values())
         log.warning(
             "Sparse attention%s changes answers past %d tokens of context. Layers: %s. Blocks of %d tokens; "
@@ -262,6 +265,18 @@ class SparseAttention:
         for request_id in request_ids:
             ids = torch.tensor(self._loading.pop(request_id), dtype=torch.long).to(self._parts.device)
             self.selector.forget((ids[:, None] * len(self._parts) + self._parts).flatten())
+
+
+def _rehearse(impl: SparseImpl, selector: Selector, cache: torch.Tensor) -> None:
+    """One step over the null block, so that a kernel that has changed stops the start and not a request."""
+    policy = selector.policy
+    tables = cache.new_zeros(1, policy.budget_blocks + 1, dtype=torch.int32)
+    queries = cache.new_zeros(1, impl.num_heads, impl.head_size)
+    try:
+        step = selector.begin(tables, torch.tensor([policy.budget_tokens + 1]))
+        impl.decode(queries, cache, Batch(step, None, None))
+    except Exception as error:
+        raise refuse(f"a trial step failed on vLLM {installed_version()} ({error!r})") from error
 
 
 def _sparse_impl(name: str, layer: Any) -> SparseImpl:

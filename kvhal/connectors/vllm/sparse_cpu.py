@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import torch
-from vllm import _custom_ops as ops
 from vllm import envs
 from vllm.v1.attention.backends import cpu_attn
 
 from kvhal.connectors.vllm.sparse import Batch, SparseBuilder, SparseForward, by_head
 
+ops = cpu_attn.ops  # Their module differs between releases.
 BLOCK_TOKENS = 32
 """The smallest that the kernel takes. vLLM splits its own blocks into these."""
 

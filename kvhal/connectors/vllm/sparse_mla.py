@@ -1,6 +1,7 @@
 """Sparse attention over vLLM's CPU_MLA kernel. The latent and its rotary part are one key, of one KV head."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,15 +17,16 @@ class SparseMlaImpl(SparseImpl, cpu_mla.CPUMLAImpl):  # type: ignore[misc]
     def attend(
         self, queries: torch.Tensor, cache: torch.Tensor, chosen: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
-        metadata = _with(batch.schedule, block_table=chosen[:, 0].contiguous(), seq_lens=batch.step.lengths)
-        output: torch.Tensor = super().forward_mqa(queries, cache, metadata, None)[0]
+        cache = cache.view(len(cache), -1, self.head_size)  # The connector is handed it with a head axis.
+        decode = SimpleNamespace(block_table=chosen[:, 0].contiguous(), seq_lens=batch.step.lengths)
+        output: torch.Tensor = super().forward_mqa(queries, cache, SimpleNamespace(decode=decode), None)[0]
         return output
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
         """It gets only the requests with one new token, which vLLM puts first in a step."""
         if (batch := self.sparse_batch(attn_metadata)) is None:
             return super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
-        queries, batch.schedule = torch.cat(q, -1) if isinstance(q, tuple) else q, attn_metadata
+        queries = torch.cat(q, -1) if isinstance(q, tuple) else q
         if batch.tokens is None:
             return self.decode(queries, kv_c_and_k_pe_cache, batch), None
         output = super().forward_mqa(queries, kv_c_and_k_pe_cache, batch.others, layer)[0]
@@ -34,7 +36,8 @@ class SparseMlaImpl(SparseImpl, cpu_mla.CPUMLAImpl):  # type: ignore[misc]
 
 class SparseMlaBuilder(SparseBuilder, cpu_mla.CPUMLABackend.get_builder_cls()):  # type: ignore[misc]
     def build_others(self, metadata: Any, shortened: Any) -> Any:
-        return _with(metadata, seq_lens=shortened.seq_lens[: metadata.num_decodes])
+        decode = dataclasses.replace(metadata.decode, seq_lens=shortened.seq_lens[: metadata.num_decodes])
+        return dataclasses.replace(metadata, decode=decode)
 
 
 class SparseMlaBackend(cpu_mla.CPUMLABackend):  # type: ignore[misc]
@@ -45,7 +48,3 @@ class SparseMlaBackend(cpu_mla.CPUMLABackend):  # type: ignore[misc]
     @staticmethod
     def get_builder_cls() -> type[SparseMlaBuilder]:
         return SparseMlaBuilder
-
-
-def _with(metadata: Any, **changes: torch.Tensor) -> Any:
-    return dataclasses.replace(metadata, decode=dataclasses.replace(metadata.decode, **changes))
