@@ -1,7 +1,6 @@
 """`kvhal bench serve`."""
 
 import argparse
-import os
 
 from rich.console import Console
 from rich.table import Table
@@ -9,18 +8,15 @@ from rich.table import Table
 from kvhal.bench.plot import Panel
 from kvhal.bench.serve import TAIL_TOKENS, Report, Result, measure_server
 from kvhal.bench.spread import Spread
+from kvhal.cli import servers
 from kvhal.cli.bench import count
 from kvhal.config import values
-from kvhal.diagnosis.client import KEY_VARIABLE, Client
 from kvhal.diagnosis.text import flag, printable
 from kvhal.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", help="an idle server, such as http://localhost:8000")
-    parser.add_argument(
-        "second_url", metavar="SECOND_URL", nargs="?", help="time the hits here, on what the first stored"
-    )
+    servers.add_arguments(parser, "an idle server", "time the hits here, on what the first stored")
     parser.add_argument(
         "--reset",
         action="store_true",
@@ -34,25 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "May be repeated (default: about 2048)",
     )
     parser.add_argument("--rounds", type=count, default=5, help="timed prompts of each length (default: 5)")
-    parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
-    parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
-    parser.add_argument(
-        "--timeout",
-        type=flag(values.duration),
-        default="5min",
-        help="the longest that a server may stay silent (default: %(default)s)",
-    )
 
 
 def measure(arguments: argparse.Namespace) -> Report:
-    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
-    urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
-    clients = [Client(url, key, arguments.timeout) for url in urls]
-    if len({client.url for client in clients}) < len(clients):
-        raise SetupError("both URLs are the same; give another server's, or leave the second out")
+    clients = servers.connect(arguments)
     prefixes = list(dict.fromkeys(arguments.tokens or ()))
     for client in clients:
-        client.choose_model(arguments.model)
         # Now, so that the shorter prompts are not measured in vain.
         if client.longest_tokens and max(prefixes, default=0) > (room := client.longest_tokens - 32):
             raise SetupError(f"the model has room for a prefix of {max(room, 0)} tokens; lower --tokens")

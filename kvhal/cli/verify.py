@@ -1,28 +1,23 @@
 """`kvhal verify`: whether a running vLLM server stores a prompt and restores it, and if not, why."""
 
 import argparse
-import os
 
 import msgspec
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvhal.cli import servers
 from kvhal.config import values
-from kvhal.diagnosis.client import KEY_VARIABLE, Client
 from kvhal.diagnosis.text import flag, printable, prompt_tokens
 from kvhal.diagnosis.trial import Report, Trial
 from kvhal.diagnosis.verdicts import Outcome
-from kvhal.errors import SetupError
 
 _STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_TESTED: "yellow"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", help="the server, such as http://localhost:8000")
-    parser.add_argument(
-        "second_url", metavar="SECOND_URL", nargs="?", help="a server that should hit what the first stored"
-    )
+    servers.add_arguments(parser, "the server", "a server that should hit what the first stored")
     parser.add_argument(
         "--reset",
         action="store_true",
@@ -36,25 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pause", type=flag(values.duration), help="wait this long before asking again, such as 5min"
     )
-    parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
-    parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
-    parser.add_argument(
-        "--timeout",
-        type=flag(values.duration),
-        default="5min",
-        help="the longest that a server may stay silent (default: %(default)s)",
-    )
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
-    urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
-    clients = [Client(url, key, arguments.timeout) for url in urls]
-    if len({client.url for client in clients}) < len(clients):
-        raise SetupError("both URLs are the same; give another server's, or leave the second out")
-    for client in clients:
-        client.choose_model(arguments.model)
+    clients = servers.connect(arguments)
     with Console(stderr=True).status("") as status:
         report = Trial(
             clients[0], clients[-1], arguments.tokens, arguments.reset, arguments.pause or 0, status.update

@@ -1,0 +1,35 @@
+"""The arguments of the commands that send prompts to running vLLM servers."""
+
+import argparse
+import os
+
+from kvhal.config import values
+from kvhal.diagnosis.client import KEY_VARIABLE, Client
+from kvhal.diagnosis.text import flag
+from kvhal.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser, first: str, second: str) -> None:
+    """`first` and `second` say what each server is for."""
+    parser.add_argument("url", metavar="URL", help=f"{first}, such as http://localhost:8000")
+    parser.add_argument("second_url", metavar="SECOND_URL", nargs="?", help=second)
+    parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
+    parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
+    parser.add_argument(
+        "--timeout",
+        type=flag(values.duration),
+        default="5min",
+        help="the longest that a server may stay silent (default: %(default)s)",
+    )
+
+
+def connect(arguments: argparse.Namespace) -> list[Client]:
+    """One client or two, each with its model chosen."""
+    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
+    urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
+    clients = [Client(url, key, arguments.timeout) for url in urls]
+    if len({client.url for client in clients}) < len(clients):
+        raise SetupError("both URLs are the same; give another server's, or leave the second out")
+    for client in clients:
+        client.choose_model(arguments.model)
+    return clients
