@@ -5,7 +5,7 @@ import pytest
 from kvhal.cli import main
 from kvhal.conformance import cases
 from kvhal.conformance.suite import hash_cases
-from kvhal.hal import Capability, State, open_device
+from kvhal.hal import Capability, Copier, State, open_device
 from kvhal_backends.sim import SimStream
 
 
@@ -36,6 +36,7 @@ def test_json_holds_every_result_for_the_platform_in_the_environment(monkeypatch
 @pytest.mark.usefixtures("few_cases")
 def test_a_failure_is_shown_with_its_reason_and_exits_1(monkeypatch, capsys):
     monkeypatch.setenv("KVHAL_PLATFORM", "cpu")
+    Copier(open_device("sim"), "torch")  # A kernel's self-test, on its first use, would meet the fault first.
     monkeypatch.setattr(SimStream, "_wait", lambda stream, event: None)
     assert main(["conform", "--platform", "sim", "--kernel", "torch"]) == 1
     shown = capsys.readouterr().out
