@@ -12,6 +12,10 @@ TOKENS, CHUNK, RANKS = 32_000, 256, 4
 PROMPT_BYTES = TOKENS * sum(INDEXER + MLA)
 
 
+def largest_hole(cache):
+    return max(cache.runtime.home.storage.pool._allocator._size_at.values(), default=0)
+
+
 @pytest.mark.parametrize(
     "groups", [[Layers(INDEXER + MLA)], [Layers(INDEXER), Layers(MLA)]], ids=["one group", "two groups"]
 )
@@ -37,10 +41,14 @@ def test_every_rank_gets_every_byte_and_the_shared_tier_holds_one_copy(start_eng
     assert PROMPT_BYTES <= sum(file.stat().st_size for file in files) < PROMPT_BYTES * 1.01
 
     engine.serve(random_prompt(1, 4 * CHUNK + 1), max_tokens=1)
+    # With records of two sizes, the order of evictions decides what holes are left.
+    for seed in range(2, 10):
+        if max(map(largest_hole, engine.caches)) < CHUNK * sum(MLA):
+            break
+        engine.serve(random_prompt(seed, CHUNK + 1), max_tokens=1)
+    else:
+        pytest.fail("a pool still has room for a record of MLA layers")
     engine.forget_device_cache()
-    record_bytes = CHUNK * sum(INDEXER + MLA)
-    for stats in (cache.stats() for cache in engine.caches):
-        assert stats["pool_bytes"] - stats["pool_used_bytes"] < record_bytes
 
     assert engine.serve(prompt, max_tokens=1) == {"disk": TOKENS}
     assert engine.counts["restored_bytes"] == RANKS * PROMPT_BYTES
