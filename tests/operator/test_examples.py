@@ -43,7 +43,7 @@ def text_model(tmp_path_factory):
 @contextlib.contextmanager
 def running(log, *command, **variables):
     variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
-    variables |= {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    variables |= {"HF_HUB_OFFLINE": "1"}
     with open(log, "w") as output:
         process = subprocess.Popen(
             command,
@@ -86,7 +86,8 @@ def page(port, path="/metrics"):
         return reply.read().decode()
 
 
-def test_offline_inference_hits(text_model, tmp_path):
+def test_offline_inference_hits(text_model, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")  # Or the engine would run in the example's process.
     output = run_python(tmp_path / "log", EXAMPLES / "offline.py", "--model", text_model, *FLAGS)
     tokens = tokens_hit(output)
     assert f"Retrieved {tokens} out of {tokens} required tokens from memory" in output
@@ -139,6 +140,10 @@ def test_vllm_takes_the_manuals_and_the_compose_files_flags(monkeypatch):
 @pytest.mark.parametrize("words", [*uses_of("valkey-server"), composed("valkey")])
 def test_valkey_starts_with_the_manuals_and_the_compose_files_flags(words, tmp_path):
     program = shutil.which("valkey-server") or "redis-server"
+    # It enters each --dir as it reads it.
+    words = [
+        tmp_path if before == "--dir" else word for before, word in zip(["", *words], words, strict=False)
+    ]
     # Later flags win: it gets a socket of its own in place of any address.
     private = ["--bind", "127.0.0.1", "--port", "0", "--dir", tmp_path, "--unixsocket", "socket"]
     with running(log := tmp_path / "log", *in_own_network([program, *words, *private])) as process:

@@ -22,7 +22,6 @@ from tests.tiny_models import random_prompt
 CHUNK, HIT = 256, 1024
 RECORD_BYTES = CHUNK * 2 * 2 * 2 * 64 * 2 + 4096
 FLAGS = ("--max-model-len", "1100", "--kv-cache-memory-bytes", str(16 << 20), "--skip-tokenizer-init")
-EAGER = {"TORCHDYNAMO_DISABLE": "1"}  # Or vLLM compiles parts of its sampler.
 MEMORY = {"memory_size": f"{6 * RECORD_BYTES}B"}
 RESET = "/reset_prefix_cache"
 seeds = itertools.count()
@@ -50,21 +49,21 @@ def valkey():
 def with_disk(folder):
     """Its disk holds 11 records."""
     config = connector(**MEMORY, disk_path=str(folder / "tier"), disk_size="4MiB", namespace='a "b".[c]')
-    with Server(folder / "model", config, folder / "disk.log", *FLAGS, **EAGER) as running:
+    with Server(folder / "model", config, folder / "disk.log", *FLAGS) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def uncached(folder, valkey):
     config, flags = connector(**MEMORY, remote_url=valkey.url), (*FLAGS, "--no-enable-prefix-caching")
-    with Server(folder / "model", config, folder / "uncached.log", *flags, **EAGER) as running:
+    with Server(folder / "model", config, folder / "uncached.log", *flags) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def consumer(folder, valkey):
     config = connector("kv_consumer", **MEMORY, remote_url=valkey.url)
-    with Server(folder / "model", config, folder / "consumer.log", *FLAGS, **EAGER) as running:
+    with Server(folder / "model", config, folder / "consumer.log", *FLAGS) as running:
         yield running
 
 

@@ -25,6 +25,7 @@ VARIABLES = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "VLLM_SERVER_DEV_MODE": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # Even an eager engine would compile parts of its sampler.
 }
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

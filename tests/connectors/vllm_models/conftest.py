@@ -6,7 +6,6 @@ import pytest
 from tests.connectors.vllm.server import VARIABLES
 
 os.environ.update(VARIABLES, VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
-os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Even an eager engine would compile parts of its sampler.
 if not metadata.version("vllm").endswith("+cpu"):
     # The official wheel needs Triton. Its interpreter stands in, and an empty device list keeps it enabled.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
