@@ -76,7 +76,10 @@ class Batcher(Stepper):
         return answers, hits, sum(request.num_preemptions for request in requests)
 
     def ask(self, method):
-        return self._engine.collective_rpc(method)[0]
+        return self.ask_ranks(method)[0]
+
+    def ask_ranks(self, method):
+        return self._engine.collective_rpc(method)
 
 
 def start(folder, model, settings, transfer=None, **arguments):

@@ -8,19 +8,25 @@ import pytest
 import torch
 import vllm
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention.chunked_local_attention import (
+    create_chunked_local_attention_backend,
+)
 from vllm.v1.attention.backends import cpu_attn, fa_utils, registry
 
 from kvhal.config import load_settings
 from kvhal.connectors.vllm import sparse_hook, versions
 from kvhal.connectors.vllm.identity import model_identity
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.messages import Hello, RankReport
 from kvhal.connectors.vllm.sparse import Batch, SparseAttention, check_connector
-from kvhal.connectors.vllm.sparse_cpu import SparseCpu
+from kvhal.connectors.vllm.sparse_cpu import SparseCpu, SparseCpuBackend
 from kvhal.connectors.vllm.sparse_flash import SparseFlashBackend, SparseFlashImpl
 from kvhal.connectors.vllm.sparse_mla import SparseMlaImpl
 from kvhal.errors import SetupError
 from kvhal.hal import device_of
 from kvhal.sparse.policy import Policy, Shape
 from kvhal.sparse.selection import Step
+from kvhal.stats import Stats
 from tests.connectors.vllm.server import connector
 from tests.connectors.vllm_models import planning
 from tests.connectors.vllm_models.engine import engine_config
@@ -118,6 +124,17 @@ def test_each_budget_has_keys_of_its_own(config):
     assert len({model_identity(config, groups, device_of(torch.zeros(1)), one) for one in given}) == 3
 
 
+@pytest.mark.parametrize("budgets", [(256, 256), (None, None), (256, None), (None, 256), (256, 512)], ids=str)
+def test_ranks_that_disagree_on_it_leave_the_cache_unused(budgets, caplog):
+    """Variables and files may differ between hosts."""
+    given = [load_settings({"sparse": budget and {"budget_tokens": budget}}) for budget in budgets]
+    index, agree = Index(given[0], 2, Stats()), budgets[0] == budgets[1]
+    for rank in (0, 1, 0, 1):
+        index.update(RankReport(rank, Hello("host", {}, False, given[rank].sparse)))
+    assert index.complete == agree
+    assert caplog.text.count("in rank 1") == (not agree)
+
+
 @pytest.mark.parametrize(
     ("part", "name", "value", "message"),
     [
@@ -137,16 +154,22 @@ def test_an_engine_is_refused_by_name(config, part, name, value, message):
         check_connector(config, full, False)
 
 
+def layer(impl, backend=SparseCpuBackend):
+    return SimpleNamespace(impl=impl, get_attn_backend=lambda: backend)
+
+
 def test_a_model_is_refused_by_name(config):
     with pytest.raises(SetupError, match="sliding-window or recurrent"):
         check_connector(config, [SimpleNamespace(window_tokens=64)], False)
     with_sinks = SparseCpu()
     with_sinks.sinks = torch.zeros(4)
-    for impl, message in (
-        (object(), "runs object, not kvhal's form of CPU_ATTN"),
-        (with_sinks, "uses attention sinks"),
+    chunked = create_chunked_local_attention_backend(SparseCpuBackend, 64)
+    for given, message in (
+        (layer(object()), "runs object, not kvhal's form of CPU_ATTN"),
+        (layer(with_sinks), "uses attention sinks"),
+        (layer(SparseCpu(), chunked), "uses ChunkedLocalAttention_64"),
     ):
-        config.compilation_config.static_forward_context["layers.0"] = SimpleNamespace(impl=impl)
+        config.compilation_config.static_forward_context["layers.0"] = given
         with pytest.raises(SetupError, match=f"layer layers.0 {message}"):
             SparseAttention(config, 1, {"layers.0": torch.zeros(1, 1, 32, 128)}, 256)
 
@@ -155,6 +178,6 @@ def test_a_kernel_that_has_changed_stops_the_start(config, monkeypatch):
     monkeypatch.delattr(cpu_attn.ops, "cpu_attention_with_kv_cache")
     impl = SparseCpu()
     impl.num_heads, impl.head_size, impl.scale = 2, 64, SCALE
-    config.compilation_config.static_forward_context["layers.1"] = SimpleNamespace(impl=impl)
+    config.compilation_config.static_forward_context["layers.1"] = layer(impl)
     with pytest.raises(SetupError, match=r"a trial step failed .*cpu_attention_with_kv_cache"):
         SparseAttention(config, 1, {"layers.1": torch.zeros(1, 1, 32, 128)}, 256)

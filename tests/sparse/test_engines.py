@@ -10,6 +10,16 @@ from tests.sparse.engine import BUDGET, start
 SPARSE = {"sparse": {"budget_tokens": BUDGET}}
 # Room for 20 blocks of 128 tokens, so that blocks are reused and a batch can be preempted.
 SMALL = {"kv_cache_memory_bytes": 20 * 128 * 3 * 512}
+RANK_SETTINGS = {"memory_size": "64MiB", "chunk_tokens": 128, **SPARSE}
+# Ranks add in another order, and bfloat16's rounding would then change which blocks are chosen.
+EXACT = {"dtype": "float32", "max_model_len": 512, "num_gpu_blocks_override": 5}
+TP2 = {"tensor_parallel_size": 2}
+# In eager mode, vLLM 0.32's CPU backend fails a pipeline's first request.
+PP2 = {
+    "pipeline_parallel_size": 2,
+    "enforce_eager": False,
+    "compilation_config": {"mode": 2, "backend": "eager"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +96,28 @@ def test_kv_of_sparse_decoding_and_preemption_serves_only_sparse_engines(dense, 
     for prompt, answer in zip(prompts, answers, strict=True):
         assert engine.run(prompt + answer.tokens).restored == {"memory": 896}
         assert dense.run(prompt + answer.tokens).cached_tokens == 0
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory, model):
+    prompt = new_prompt(500)
+    with start(tmp_path_factory.mktemp("one"), model, RANK_SETTINGS, **EXACT) as engine:
+        return prompt, engine.run(prompt, max_tokens=6)
+
+
+@pytest.mark.parametrize(("arguments", "layers"), [(TP2, 2), (PP2, 1)], ids=["tensor", "pipeline"])
+def test_two_ranks_decode_as_one_does(tmp_path, model, one_rank, arguments, layers):
+    prompt, alone = one_rank
+    with start(tmp_path, model, RANK_SETTINGS, **EXACT, **arguments) as ranks:
+        ranks.ask("watch_codes")
+        cold = ranks.run(prompt, max_tokens=6)
+        assert ranks.ask_ranks("count_choices") == [5 * layers] * 2
+        ranks.run(new_prompt(500))  # Leave other codes in every block.
+        ranks.wipe_device()
+        restored = ranks.run(prompt, max_tokens=6)
+    assert restored.restored == {"memory": 384}
+    for run in (cold, restored):
+        assert (run.tokens, run.logprobs) == (alone.tokens, pytest.approx(alone.logprobs, abs=1e-3))
 
 
 def test_mla(tmp_path):

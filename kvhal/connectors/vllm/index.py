@@ -1,5 +1,6 @@
 """The scheduler's view of the cache: a mirror of each rank's memory, and the tiers that it can ask itself."""
 
+import logging
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +12,8 @@ from kvhal.engine.space import Space
 from kvhal.service.directory import SidecarDirectory
 from kvhal.stats import Stats
 from kvhal.tiers.guard import open_tiers
+
+log = logging.getLogger(__name__)
 
 
 class Index:
@@ -25,10 +28,12 @@ class Index:
         """About what one rank has."""
         self._memories: dict[int, set[bytes]] = {}
         self._host = socket.gethostname()
+        self._sparse, self.ranks_agree = settings.sparse, True
 
     @property
     def complete(self) -> bool:
-        return len(self.hellos) == self.ranks
+        """Until then nothing is saved or loaded."""
+        return len(self.hellos) == self.ranks and self.ranks_agree
 
     @property
     def beside_other_connectors(self) -> bool:
@@ -37,6 +42,16 @@ class Index:
     def update(self, report: RankReport) -> None:
         memory = self._memories.setdefault(report.rank, set())
         if report.hello is not None:
+            # One sparse rank changes the KV of all, and a dense one would save its part for dense engines.
+            if self.ranks_agree and report.hello.sparse != self._sparse:
+                self.ranks_agree = False
+                log.error(
+                    "Nothing will be saved or loaded, as sparse is %s in rank %d and %s in the scheduler; "
+                    "set it in kv_connector_extra_config, alike on every host",
+                    report.hello.sparse or "off",
+                    report.rank,
+                    self._sparse or "off",
+                )
             self.hellos[report.rank] = report.hello
         if report.stats is not None:
             self.pool_bytes = report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"] // self.ranks

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
+from kvhal.config.sparse import Sparse
 from kvhal.engine.shard import Result
 from kvhal.engine.space import Space
 from kvhal.engine.transfer import Job
@@ -58,6 +59,7 @@ class Hello:
     spaces: dict[int, Space]
     """By group. A pipeline stage may lack some."""
     beside_other_connectors: bool
+    sparse: Sparse | None = None
 
 
 @dataclass

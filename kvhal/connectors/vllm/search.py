@@ -91,7 +91,7 @@ class Searcher:
             tracked.first_asked = now
         overdue = now - tracked.first_asked >= self._timeout_s
         description = self.describe(tracked)
-        if request.num_tokens < self._chunk_tokens:
+        if request.num_tokens < self._chunk_tokens or not self._index.ranks_agree:
             return Hit()
         if not (self._linger_for(description) and self._index.complete):
             return Hit() if overdue else None

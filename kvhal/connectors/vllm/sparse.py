@@ -286,6 +286,9 @@ def _sparse_impl(name: str, layer: Any) -> SparseImpl:
             "choose one with --attention-backend, keep kvhal in VLLM_PLUGINS, and start this engine in a "
             "process that has run no dense one",
         )
+    # vLLM derives a backend for layers whose block tables it rewrites, as for chunked local attention.
+    if not (backend := layer.get_attn_backend()).__module__.startswith("kvhal."):
+        raise refuse(f"layer {name} uses {backend.__name__}, which it does not support")
     if feature := impl.unsupported():
         raise refuse(f"layer {name} uses {feature}, which it does not support")
     return impl

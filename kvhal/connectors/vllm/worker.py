@@ -59,9 +59,8 @@ class Worker:
         except BaseException:
             self.cache.close()
             raise
-        self._hello = Hello(
-            socket.gethostname(), dict(zip(mine, self._shard.spaces, strict=True)), beside_other_connectors
-        )
+        spaces = dict(zip(mine, self._shard.spaces, strict=True))
+        self._hello = Hello(socket.gethostname(), spaces, beside_other_connectors, settings.sparse)
         self._own_group = {group: own for own, group in enumerate(mine)}
         self._by_block = len(kv_cache_config.kv_cache_groups) == 1 and groups[0].window_tokens is None
         self._report = RankReport(parallel.rank)
