@@ -55,7 +55,9 @@ def leave_only_on_disk(server, folder):
 def own_answer_after_hit(server, prompt, chunks):
     """What vLLM answers when its own cache holds that many chunks; a new salt keeps kvhal's entries out."""
     salt = f"reference-{next(seeds)}"
-    server.complete([*prompt[: chunks * CHUNK], 1, 2], max_tokens=1, cache_salt=salt)
+    # Of the same length, as on some processors a token's last bits depend on the size of its batch.
+    other_end = [*prompt[: chunks * CHUNK], *[1] * (len(prompt) - chunks * CHUNK)]
+    server.complete(other_end, max_tokens=1, cache_salt=salt)
     answer = server.complete(prompt, cache_salt=salt)
     assert answer.cached_tokens == chunks * CHUNK
     return answer
