@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from kvhal.bench import kernels as bench
+from kvhal.bench import workload
 from kvhal.bench.workload import Layout
 from kvhal.conformance import survey
 from kvhal.hal import Direction, State, load_kernel, tuning
@@ -44,6 +45,7 @@ def test_every_kernel_is_timed_for_auto(card):
 
 def test_the_benchmark_checks_and_times_every_kernel_beside_a_pinned_copy(card, monkeypatch):
     monkeypatch.setattr(bench, "LAYOUTS", [layout := Layout("small", "", ((1, 64),) * 2)])
+    monkeypatch.setattr(workload, "LAYOUTS", [layout])
     report = bench.measure_kernels(card, size_bytes=2 * layout.chunk_bytes, threads=1, rounds=1)
     assert (report.failures, report.refusals) == ([], [])
     timed = {(result.method, result.direction) for result in report.results}
