@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import logging
 import signal
-import threading
+import socket
+from collections.abc import Callable, Iterator
 
 from kvhal.config.peers import lmcache_server, ports
 from kvhal.config.settings import resolve
@@ -49,10 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     from kvhal.service.status import StatusServer
 
     show_logs("INFO")
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
     with contextlib.ExitStack() as stack:
+        await_stop = stack.enter_context(_stop_signals())
         sidecar = stack.enter_context(contextlib.closing(Sidecar(settings.server, settings, arguments.group)))
         if port:
             log.info('Engines need "lmcache.mp.port": %d in kv_connector_extra_config to use it', port)
@@ -60,5 +59,29 @@ def run(arguments: argparse.Namespace) -> int:
             status = StatusServer(sidecar, arguments.http_host, arguments.http_port)
             stack.callback(status.close)
             log.info("Status on %s port %d", *status.server_address[:2])
-        stop.wait()
+        await_stop()
     return 0
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[Callable[[], None]]:
+    """Gives a function that waits for one.
+
+    A Python handler runs only once the main thread does, and a signal need not wake that thread. The wake-up
+    descriptor is written whichever thread gets it.
+    """
+    numbers, (reader, writer) = (signal.SIGTERM, signal.SIGINT), socket.socketpair()
+
+    def wait() -> None:
+        while reader.recv(1)[0] not in numbers:
+            pass
+
+    with reader, writer:
+        writer.setblocking(False)
+        earlier = signal.set_wakeup_fd(writer.fileno())
+        try:
+            for number in numbers:
+                signal.signal(number, lambda *_: None)
+            yield wait
+        finally:
+            signal.set_wakeup_fd(earlier)
