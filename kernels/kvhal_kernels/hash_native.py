@@ -1,16 +1,15 @@
 """The sign codes of csrc/host_hash.c, on the calling thread."""
 
 import ctypes
-import itertools
 from collections.abc import Mapping
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 from typing import ClassVar
 
 import torch
 
 from kvhal.hal import Device, Evidence
 from kvhal.hal.hashing import Codes, HashKernel, Queries
-from kvhal_kernels.library import load_library
+from kvhal_kernels.library import load_library, path_names
 
 ABI_VERSION = 1
 
@@ -23,11 +22,9 @@ class NativeHashKernel(HashKernel):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._library = library = load_library("host_hash", ABI_VERSION)
-        library.kvhal_path_name.argtypes, library.kvhal_path_name.restype = [c_int], c_char_p
         library.kvhal_encode.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_void_p]
         library.kvhal_score.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int]
-        names = itertools.takewhile(bool, map(library.kvhal_path_name, itertools.count()))
-        self.paths: list[str] = [name.decode() for name in names]
+        self.paths = path_names(library)
         """The ways of counting bits that this processor runs. The last is used."""
 
     @classmethod

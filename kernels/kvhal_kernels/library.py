@@ -1,6 +1,7 @@
 """Loads the optional native libraries that ci/build_hook.py compiles, or says why one is missing."""
 
 import ctypes
+import itertools
 from importlib import metadata
 from pathlib import Path
 
@@ -30,3 +31,10 @@ def load_library(name: str, abi_version: int) -> ctypes.CDLL:
             f"{path} has ABI version {found}, not {abi_version}; install kvhal again to rebuild it"
         )
     return library
+
+
+def path_names(library: ctypes.CDLL) -> list[str]:
+    """The library's code paths that this processor runs. Its functions take one by its place here."""
+    library.kvhal_path_name.argtypes, library.kvhal_path_name.restype = [ctypes.c_int], ctypes.c_char_p
+    names = itertools.takewhile(bool, map(library.kvhal_path_name, itertools.count()))
+    return [name.decode() for name in names]

@@ -1,14 +1,13 @@
 """The C gather and scatter of csrc/host_copy.c, for devices whose memory the CPU addresses."""
 
 import ctypes
-import itertools
-from ctypes import c_char_p, c_int
+from ctypes import c_int
 
 import torch
 
 from kvhal.hal import CopyPlan, Device, Kernel, Stream
 from kvhal_kernels.c_plan import CPlan
-from kvhal_kernels.library import load_library
+from kvhal_kernels.library import load_library, path_names
 
 ABI_VERSION = 1
 PORTABLE_PATH = 0
@@ -27,11 +26,9 @@ class NativeKernel(Kernel):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         library = load_library("host_copy", ABI_VERSION)
-        library.kvhal_path_name.argtypes, library.kvhal_path_name.restype = [c_int], c_char_p
         library.kvhal_copy.argtypes = [ctypes.POINTER(CPlan), c_int, c_int]
         self._copy = library.kvhal_copy
-        names = itertools.takewhile(bool, map(library.kvhal_path_name, itertools.count()))
-        self.paths: list[str] = [name.decode() for name in names]
+        self.paths = path_names(library)
         """The ways of copying that this processor runs, the fastest last."""
 
     @classmethod
