@@ -2,7 +2,9 @@
 
 import math
 import weakref
-from itertools import accumulate
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,8 @@ from kvhal_kernels.staging import Packer, StagedKernel
 # torch scatters one element at a time, so bytes are moved as the widest element that divides the layout.
 # Elements are only ever copied, so every bit pattern survives.
 _ELEMENTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+# Views are made ahead of their copies, as each copy drives the code that makes them out of the caches.
+_OPERANDS_AT_ONCE = 256
 
 
 class _Steps(NamedTuple):
@@ -28,6 +32,16 @@ class _Steps(NamedTuple):
         runs = torch.arange(self.repeat, device="cpu")[:, None] * self.inner_stride
         inside = (runs + torch.arange(self.run, device="cpu")).view(-1)
         return (ids[:, None] * self.block_stride + inside).view(-1)
+
+
+@dataclass
+class _Sweep:
+    """The same stretch of slots that lie `slot_stride` bytes apart. `ids` has a row for each slot."""
+
+    first_slot: int
+    slot_stride: int
+    place: int
+    ids: list[list[int]]
 
 
 class TorchKernel(StagedKernel):
@@ -103,20 +117,43 @@ def _as_rows(table: PageTable) -> list[tuple[torch.Tensor, _Steps]]:
 
 def _copy_in_host_memory(plan: CopyPlan) -> None:
     """Straight between the pages and the slots, with no temporary."""
-    stretches = [(slot, place, torch.tensor(ids, device="cpu")) for slot, place, ids in stretches_of(plan)]
+    operands = _operands(plan)
+    while some := list(islice(operands, _OPERANDS_AT_ONCE)):
+        for blocks, ids, packed in some:
+            if plan.direction is Direction.TO_HOST:
+                torch.ops.aten.index.Tensor_out(blocks, [ids], out=packed)
+            else:
+                blocks.index_put_((ids,), packed)
+
+
+def _operands(plan: CopyPlan) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """For each `Pages` and sweep: its blocks, the ids of some, and their places in the slots."""
+    sweeps = [(sweep, torch.tensor(sweep.ids, device="cpu")) for sweep in _sweeps(plan)]
     slot_alignment = math.gcd(plan.host.address, *plan.slot_offsets)
     for pages, start in zip(plan.table.pages, plan.table.starts, strict=True):
         start_in_slot = plan.blocks_per_slot * start
         blocks = _as_blocks(pages, math.gcd(slot_alignment, start_in_slot))
         width, (_, repeat, run) = blocks.element_size(), blocks.shape
         host = plan.host.tensor[: plan.host.size_bytes // width * width].view(blocks.dtype)
-        for slot, place, ids in stretches:
-            first = (slot + start_in_slot + place * pages.block_bytes) // width
-            packed = host.as_strided((ids.numel(), repeat, run), (repeat * run, run, 1), first)
-            if plan.direction is Direction.TO_HOST:
-                torch.index_select(blocks, 0, ids, out=packed)
-            else:
-                blocks.index_copy_(0, ids, packed)
+        for sweep, ids in sweeps:
+            first = (sweep.first_slot + start_in_slot + sweep.place * pages.block_bytes) // width
+            strides = (sweep.slot_stride // width, repeat * run, run, 1)
+            yield blocks, ids, host.as_strided((*ids.shape, repeat, run), strides, first)
+
+
+def _sweeps(plan: CopyPlan) -> list[_Sweep]:
+    """A call into torch costs as much as copying 100 KiB, so evenly spaced slots share one."""
+    sweeps: list[_Sweep] = []
+    for slot, place, ids in sorted(stretches_of(plan), key=lambda one: (one.place, len(one.ids), one)):
+        last = sweeps[-1] if sweeps else None
+        if last and (last.place, len(last.ids[0])) == (place, len(ids)):
+            if len(last.ids) == 1:
+                last.slot_stride = slot - last.first_slot
+            if slot == last.first_slot + len(last.ids) * last.slot_stride:
+                last.ids.append(ids)
+                continue
+        sweeps.append(_Sweep(slot, 0, place, [ids]))
+    return sweeps
 
 
 def _as_blocks(pages: Pages, alignment: int) -> torch.Tensor:
