@@ -154,8 +154,9 @@ class InlineStream(_StepStream):
 
 
 class ThreadStream(_StepStream):
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, high_priority: bool = False) -> None:
         super().__init__(device)
+        self.takes_every_core = high_priority
         self._steps: _Steps = queue.SimpleQueue()
         self._stop = weakref.finalize(self, self._steps.put, None)
         thread = threading.Thread(target=_run, args=(self._steps,), name="kvhal-stream", daemon=True)
@@ -225,7 +226,7 @@ class CpuDevice(Device):
         return int(_proc_field("meminfo", "MemAvailable").split()[0]) << 10
 
     def create_stream(self, *, high_priority: bool = False) -> Stream:
-        return ThreadStream(self)
+        return ThreadStream(self, high_priority)
 
     def current_stream(self) -> Stream:
         if not hasattr(self._of_thread, "stream"):

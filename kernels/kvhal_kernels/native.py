@@ -40,7 +40,8 @@ class NativeKernel(Kernel):
 
     def launch(self, plan: CopyPlan, stream: Stream) -> None:
         path = len(self.paths) - 1 if plan.size_bytes >= STREAMING_BYTES else PORTABLE_PATH
-        threads = max(1, min(torch.get_num_threads(), plan.size_bytes // BYTES_PER_THREAD, MOST_THREADS))
+        allowed = MOST_THREADS if stream.takes_every_core else torch.get_num_threads()
+        threads = max(1, min(allowed, plan.size_bytes // BYTES_PER_THREAD, MOST_THREADS))
         stream.submit(lambda: self.copy_now(plan, path, threads))
 
     def copy_now(self, plan: CopyPlan, path: int, threads: int) -> int:

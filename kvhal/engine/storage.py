@@ -152,13 +152,24 @@ class Storage:
         else:
             self.pool.share(entry)
             self._being_read[item.key] = tier, entry
-            tier.readers.submit(lambda: self._read_then_settle(item, entry, index, failure))
+            tier.readers.submit(lambda: self._read_then_verify(item, entry, index, failure))
 
-    def _read_then_settle(self, item: Item, entry: Entry, index: int, earlier_failure: str) -> None:
+    def _read_then_verify(self, item: Item, entry: Entry, index: int, earlier_failure: str) -> None:
+        tier = self.tiers[index]
+        got = entry.failure or self._read(tier, item, entry)
+        self._being_read.pop(item.key, None)
+        conclude = partial(self._verify_then_settle, item, entry, index, earlier_failure, got)
+        try:
+            tier.verifiers.submit(conclude)
+        except RuntimeError:  # The read has outlived the cache, or no thread can be started.
+            conclude()
+
+    def _verify_then_settle(
+        self, item: Item, entry: Entry, index: int, earlier_failure: str, got: int | str
+    ) -> None:
         tier = self.tiers[index]
         try:
-            failure = entry.failure or self._read(tier, item, entry)
-            self._being_read.pop(item.key, None)
+            failure = got if isinstance(got, str) else self._verify(tier, item, entry, got)
             if failure is None:
                 self._keep_nearer(item, entry, self.tiers[:index])
                 self.pool.settle(entry, source=tier.name)
@@ -178,12 +189,22 @@ class Storage:
                 with contextlib.suppress(RuntimeError):  # The read has outlived the cache.
                     tier.writer.submit(partial(self._write_queued, tier, item, entry))
 
-    def _read(self, tier: GuardedTier, item: Item, entry: Entry) -> str | None:
-        """Returns why not, if the entry does not now hold the verified record."""
+    def _read(self, tier: GuardedTier, item: Item, entry: Entry) -> int | str:
+        """The size of the tier's record, or why there is none."""
+        try:
+            size_bytes = tier.read(item.key, self._slot(entry))
+        except TierDownError:
+            return "tier_error"
+        except Exception as error:  # noqa: BLE001 - the guard has logged and counted it
+            if tier.tier.blames_record(error):
+                self._drop(tier, item.key)
+            return "tier_error"
+        return "missing" if size_bytes is None else size_bytes
+
+    def _verify(self, tier: GuardedTier, item: Item, entry: Entry, size_bytes: int) -> str | None:
+        """Returns why not, if the entry does not now hold the whole record."""
         slot = self._slot(entry)
         try:
-            if (size_bytes := tier.read(item.key, slot)) is None:
-                return "missing"
             if size_bytes != len(slot):
                 raise record.CorruptRecordError(f"it has {size_bytes} bytes, not {len(slot)}")
             record.verify(slot, item.key, item.space.payload_bytes)
@@ -192,12 +213,6 @@ class Storage:
             self.stats.add(f"corrupt_records.{tier.name}")
             self._drop(tier, item.key)
             return "corrupt"
-        except TierDownError:
-            return "tier_error"
-        except Exception as error:  # noqa: BLE001 - the guard has logged and counted it
-            if tier.tier.blames_record(error):
-                self._drop(tier, item.key)
-            return "tier_error"
         self.stats.add(f"read_bytes.{tier.name}", len(slot))
         self._on_change(tier.name, item.key, True)
         return None

@@ -65,6 +65,9 @@ class Stream(ABC):
     Work queued between the two may be skipped. Queue from one thread at a time.
     """
 
+    takes_every_core = False
+    """Whether a kernel that runs on the CPU may use more threads than torch does, as someone waits for it."""
+
     def __init__(self, device: "Device") -> None:
         self.device = device
         self._closed = False

@@ -1,7 +1,6 @@
 """Lists, checks and clears one tier below memory, giving up on it once it makes no progress."""
 
 import contextlib
-import struct
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -16,7 +15,6 @@ from kvhal.workers import Workers
 Result = TypeVar("Result")
 
 SPACE_BYTES = 16
-_HEADER = struct.Struct(f"<32xQ{record.KEY_BYTES}xI")  # payload bytes, description bytes
 # A header is not checksummed by itself, so a space is described by the best of three.
 _SAMPLES = 3
 _DAMAGED_KEYS_KEPT = 10
@@ -111,9 +109,10 @@ def _describe(tier: Tier, key: bytes, size_bytes: int, check: bool) -> bytes | N
     """None if the record has gone since it was listed."""
     if (head := tier.head(key, record.HEADER_BYTES)) is None:
         return None
-    payload_bytes, description_bytes = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
+    header = memoryview(head.ljust(record.HEADER_BYTES, b"\0"))
+    payload_bytes = record.claimed_payload_bytes(header)
     if record.record_bytes(payload_bytes) != size_bytes:
         raise record.CorruptRecordError("its header does not match its size")
     if check and (whole := tier.head(key, size_bytes)) is not None:
         record.verify(memoryview(whole), key, payload_bytes)
-    return head[_HEADER.size : _HEADER.size + description_bytes]
+    return record.claimed_description(header)

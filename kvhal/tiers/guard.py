@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 READS_AT_ONCE = 4
+_LOOK_UPS_AT_ONCE = 8
 _FAILURES_TO_TRIP = 3
 RETRY_S = 1.0
 
@@ -79,9 +80,11 @@ class GuardedTier:
         self.host_local = tier.host_local
         self._timeout_s = timeout_s
         self._stats = stats
-        # Twice as many threads, so that the next reads start while the last ones' records are verified.
-        self.readers = Workers(f"kvhal-{tier.name}-read", 2 * READS_AT_ONCE)
-        self._read_turns = threading.Semaphore(READS_AT_ONCE)
+        self.readers = Workers(f"kvhal-{tier.name}-read", READS_AT_ONCE)
+        self.verifiers = Workers(f"kvhal-{tier.name}-verify", READS_AT_ONCE)
+        """Apart from the readers, so that the tier is never idle while a record is hashed."""
+        # A new request's look-up does not queue behind the reads of other requests.
+        self._askers = Workers(f"kvhal-{tier.name}-ask", _LOOK_UPS_AT_ONCE)
         self.writer = Workers(f"kvhal-{tier.name}-write", 1)
         self._reading = Breaker(f"Reading the {tier.name} tier", "It is passed over until it answers again.")
         self._writing = Breaker(f"Writing the {tier.name} tier", "Saves to it stop until it works again.")
@@ -126,7 +129,7 @@ class GuardedTier:
     def locate(self, keys: Sequence[bytes], timeout_s: float | None = None) -> list[str | None]:
         """The tier's name for each key that it holds, within the time-out. Failing, it holds none."""
         if keys and self.readable:
-            answer = self._ask(keys)
+            answer = self._ask(self._askers, keys)
             try:
                 return [self.name if held else None for held in answer.result(timeout_s or self._timeout_s)]
             except FutureTimeoutError:
@@ -143,10 +146,9 @@ class GuardedTier:
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         """Call this from a job on `readers`."""
-        with self._read_turns:
-            if not self.readable:
-                raise TierDownError(f"the {self.name} tier is down")
-            return self._try(self._reading, lambda: self.tier.read(key, into))
+        if not self.readable:
+            raise TierDownError(f"the {self.name} tier is down")
+        return self._try(self._reading, lambda: self.tier.read(key, into))
 
     # Call these from jobs on `writer`. They never raise.
 
@@ -163,8 +165,8 @@ class GuardedTier:
     def close(self) -> None:
         self._closed.set()
         self.tier.close()
-        self.readers.close()
-        self.writer.close()
+        for workers in (self._askers, self.readers, self.verifiers, self.writer):
+            workers.close()
 
     def _fail(self, breaker: Breaker, cause: object, *, at_once: bool = False) -> None:
         self._stats.add(f"tier_errors.{self.name}")
@@ -183,10 +185,11 @@ class GuardedTier:
                     return
             elif answer is None or answer.done():
                 with contextlib.suppress(RuntimeError):  # Closed since.
-                    answer = self._ask(self._probe_keys)
+                    # On the readers: while all of them hang, a tier that lists its keys still serves none.
+                    answer = self._ask(self.readers, self._probe_keys)
 
-    def _ask(self, keys: Sequence[bytes]) -> "Future[list[bool]]":
-        return self.readers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))
+    def _ask(self, workers: Workers, keys: Sequence[bytes]) -> "Future[list[bool]]":
+        return workers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))
 
     def _change(self, operation: Callable[[], Result], *, proves_health: bool = True) -> Result | None:
         if not self.writable:

@@ -48,6 +48,12 @@ def claimed_payload_bytes(record: memoryview) -> int:
     return int(_FIELDS.unpack_from(record, _CHECKSUM.stop)[0])
 
 
+def claimed_description(header: memoryview) -> bytes:
+    """What the header says, unverified."""
+    size_bytes = _FIELDS.unpack_from(header, _CHECKSUM.stop)[2]
+    return bytes(header[_DESCRIPTION_START : _DESCRIPTION_START + size_bytes])
+
+
 def verify(record: memoryview, key: bytes, payload_bytes: int) -> None:
     """Raises `CorruptRecordError` unless every byte is as it was sealed, for this key and size."""
     if len(record) != record_bytes(payload_bytes):

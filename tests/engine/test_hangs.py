@@ -8,6 +8,7 @@ import time
 import pytest
 
 from kvhal.engine import runtime
+from kvhal.tiers import guard, record
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Rig, eventually, records_in, tokens_of
@@ -68,6 +69,45 @@ def test_only_the_first_look_up_waits_for_a_hung_tier(cpu, open_rig, folder, han
     over.set()
     eventually(lambda: rig.shard.lookup(PROMPT) == len(PROMPT))
     assert rig.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}
+
+
+def test_a_look_up_does_not_queue_behind_reads(cpu, open_rig, tmp_path, hang):
+    prompt = tokens_of(1, 4 * guard.READS_AT_ONCE)
+    with Rig(cpu, disk_path=tmp_path) as writer:
+        writer.store(prompt)
+    rig, over = open_rig(cpu, disk_path=tmp_path, timeout=f"{WAIT_S}s"), hang("read")
+    restoring = rig.shard.restore(prompt, rig.allocate(prompt))
+    eventually(lambda: rig.count("pool_leased_bytes") == 2 * guard.READS_AT_ONCE * RECORD_BYTES)
+    assert rig.shard.lookup(prompt) == len(prompt)
+    assert not restoring.done()
+    over.set()
+    assert restoring.result(WAIT_S).tokens_by_tier == {"disk": len(prompt)}
+
+
+def test_reads_go_on_while_records_are_verified(cpu, open_rig, tmp_path, monkeypatch):
+    prompt, read, verify = tokens_of(1, 2 * guard.READS_AT_ONCE), DiskTier.read, record.verify
+    with Rig(cpu, disk_path=tmp_path) as writer:
+        writer.store(prompt)
+    keys, all_read = [], threading.Event()
+
+    def count_and_read(tier, key, into):
+        keys.append(key)
+        if len(keys) == 2 * guard.READS_AT_ONCE:
+            all_read.set()
+        return read(tier, key, into)
+
+    monkeypatch.setattr(DiskTier, "read", count_and_read)
+    monkeypatch.setattr(record, "verify", lambda *given: all_read.wait(WAIT_S) and verify(*given))
+    assert open_rig(cpu, disk_path=tmp_path).restore(prompt).tokens_by_tier == {"disk": len(prompt)}
+
+
+def test_a_tier_whose_reads_all_hang_stays_out_of_use_though_it_lists_keys(cpu, open_rig, folder, hang):
+    rig, over = open_rig(cpu, disk_path=folder, timeout=TIMEOUT), hang("read")
+    assert rig.restore(PROMPT).failure == "timeout"
+    time.sleep(10 * guard.RETRY_S)
+    assert (rig.count("tier_healthy.disk"), rig.shard.lookup(PROMPT)) == (0, 0)
+    over.set()
+    eventually(lambda: rig.shard.lookup(PROMPT) == len(PROMPT))
 
 
 def test_a_key_that_is_listed_but_fails_every_load_is_not_offered_again(cpu, open_rig, folder, monkeypatch):

@@ -161,6 +161,7 @@ class Records:
             assert visit.fetch((0, 0), 0)
             offset, outcome = visit.await_fetch((0, 0), WAIT_S)
         assert self._disk.readers.drain(WAIT_S)
+        assert self._disk.verifiers.drain(WAIT_S)
         assert storage.flush(WAIT_S)
         assert storage.pool.leased_bytes == 0
         return outcome if offset is None else memory.tobytes()

@@ -124,6 +124,7 @@ class Requests:
                 if releases or thread.name.startswith("kvhal-upkeep"):
                     thread.join()
             assert tier.readers.drain(WAIT_S)
+            assert tier.verifiers.drain(WAIT_S)
             assert storage.flush(WAIT_S)
         assert not self._escaped, self._escaped
         assert (storage.pool.leased_bytes, common.engines, common.shares) == (0, {}, {})

@@ -17,13 +17,13 @@ def plan_of(case, device, storage_offset=0):
     )
 
 
-def check(case, device, launch, storage_offset=0):
+def check(case, device, launch, storage_offset=0, high_priority=False):
     """Call `launch(plan, stream)`, and compare all of both memories with the model."""
     plan = plan_of(case, device, storage_offset)
     memory = plan.table.pages[0].memory
     device_image, plan.host.view[:] = case.before()
     image = bytearray(device_image)
-    with device.create_stream() as stream:
+    with device.create_stream(high_priority=high_priority) as stream:
         stream.copy(memory, torch.frombuffer(image, dtype=torch.uint8))
         launch(plan, stream)
         stream.copy(torch.frombuffer(image, dtype=torch.uint8), memory)

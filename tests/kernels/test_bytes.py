@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvhal.hal import Copier, open_device
+from kvhal_kernels import reference
 from kvhal_kernels.native import NativeKernel
-from tests.kernels.harness import check
-from tests.kernels.model import Case, Part, cases, large_case
+from tests.kernels.harness import check, plan_of
+from tests.kernels.model import SKIP, Case, Part, cases, large_case
 
 kernels = pytest.mark.parametrize("kernel", ["torch", "native"])
 pairs = pytest.mark.parametrize(
@@ -57,6 +58,25 @@ def test_torch_keeps_bits_that_arithmetic_would_change(to_host):
     case.before = lambda: (odd, bytes(len(odd))) if to_host else (bytes(len(odd)), odd)
     device = open_device("cpu")
     check(case, device, Copier(device, "torch").copy)
+
+
+@directions
+@pytest.mark.parametrize(
+    ("places", "skipped", "calls"),
+    [
+        ((0, 1, 2, 3, 4, 5), (), 1),
+        ((10, 2, 6, 0, 8, 4), (), 1),
+        ((0, 1, 2, 4, 7, 10), (), 2),
+        ((0, 1, 2, 3, 4, 5), (0, 17), 3),
+        ((0, 1, 2, 3, 4, 5), (1, 4, 7, 10, 13, 16), 2),
+    ],
+)
+def test_torch_copies_evenly_spaced_slots_in_one_call(to_host, places, skipped, calls):
+    ids = [SKIP if number in skipped else 7 * number % 18 for number in range(18)]
+    case = Case(to_host, [Part(0, 18, 32, 32, 2, 576)], ids, [208 * place for place in places], 1152, 2400)
+    device = open_device("cpu")
+    check(case, device, Copier(device, "torch").copy)
+    assert len(list(reference._operands(plan_of(case, device)))) == calls
 
 
 @kernels

@@ -56,6 +56,12 @@ def test_a_large_copy_is_one_call_on_the_threads_that_pay(kernel, calls, torch_t
     assert calls == [(kernel.paths[-1], asked, min(asked, len(os.sched_getaffinity(0))))]
 
 
+def test_a_stream_of_high_priority_takes_more_threads_than_torch(kernel, calls, torch_threads):
+    torch_threads(1)
+    check(large_case(False), kernel.device, kernel.launch, high_priority=True)
+    assert calls == [(kernel.paths[-1], 2, min(2, len(os.sched_getaffinity(0))))]
+
+
 def test_threads_keep_to_the_affinity(kernel, calls, torch_threads):
     def launch(plan, stream):
         stream.submit(lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]))

@@ -16,7 +16,7 @@ from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
 from kvhal.connectors.vllm.scheduler import Scheduler
-from kvhal.connectors.vllm.worker import Loaded, Worker
+from kvhal.connectors.vllm.worker import Worker
 from kvhal.engine.lookup import MEMORY
 from kvhal.errors import SetupError
 from kvhal.logs import show_logs
@@ -54,7 +54,9 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             from kvhal.connectors.vllm.sparse import check_connector
 
             check_connector(vllm_config, self._groups, self._beside_other_connectors)
-        if role == KVConnectorRole.SCHEDULER:
+        self._schedules = role == KVConnectorRole.SCHEDULER
+        self._must_give_stats = versions.asks_scheduler_for_stats_only_after_workers()
+        if self._schedules:
             given.log_notes()
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._groups, self._settings)
 
@@ -106,7 +108,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.orders(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if isinstance(reports := connector_output.kv_connector_worker_meta, Reports):
+        if type(reports := connector_output.kv_connector_worker_meta) is Reports:
             self._scheduler.receive(reports)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
@@ -166,17 +168,17 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.start_saves()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        return self._worker.take_released(), self._take_loaded().finished
+        return self._worker.take_released(), self._take_loaded()[0]
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         # Not imported by name, as older releases lack it.
         return base.KVConnectorTransferResults(self._worker.take_released(), *self._take_loaded())
 
-    def _take_loaded(self) -> Loaded:
-        loaded = self._worker.take_loaded()
+    def _take_loaded(self) -> tuple[set[str], set[str]]:
+        finished, failed = self._worker.take_loaded()
         if self._sparse is not None:
-            self._sparse.end_loads(loaded.finished)
-        return loaded
+            self._sparse.end_loads(finished)
+        return finished, failed
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_failed_blocks()
@@ -187,9 +189,9 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # Statistics. The scheduler gathers them, so that a token counts once and not once for each rank.
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
-        if hasattr(self, "_scheduler"):
+        if self._schedules:
             return self._scheduler.take_figures()
-        return ConnectorStats() if versions.asks_scheduler_for_stats_only_after_workers() else None
+        return ConnectorStats() if self._must_give_stats else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:

@@ -29,15 +29,9 @@ class Index:
         self._memories: dict[int, set[bytes]] = {}
         self._host = socket.gethostname()
         self._sparse, self.ranks_agree = settings.sparse, True
-
-    @property
-    def complete(self) -> bool:
+        self.complete = False
         """Until then nothing is saved or loaded."""
-        return len(self.hellos) == self.ranks and self.ranks_agree
-
-    @property
-    def beside_other_connectors(self) -> bool:
-        return any(hello.beside_other_connectors for hello in self.hellos.values())
+        self.beside_other_connectors = False
 
     def update(self, report: RankReport) -> None:
         memory = self._memories.setdefault(report.rank, set())
@@ -53,6 +47,8 @@ class Index:
                     self._sparse or "off",
                 )
             self.hellos[report.rank] = report.hello
+            self.complete = len(self.hellos) == self.ranks and self.ranks_agree
+            self.beside_other_connectors |= report.hello.beside_other_connectors
         if report.stats is not None:
             self.pool_bytes = report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"] // self.ranks
         for (tier, key), held in report.changes.items():

@@ -1,6 +1,7 @@
 """What the scheduler and the workers tell each other, inside vLLM's own step messages."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
@@ -32,12 +33,12 @@ class Save:
 class Orders(KVConnectorMetadata):  # type: ignore[misc]
     """A move's group is its position among `versions.cached_groups`."""
 
-    loads: list[Load] = field(default_factory=list)
-    saves: list[Save] = field(default_factory=list)
-    prefetches: list[Job] = field(default_factory=list)
+    loads: Sequence[Load] = ()
+    saves: Sequence[Save] = ()
+    prefetches: Sequence[Job] = ()
     hurry: bool = False
     """The device is short of blocks, so the saves so far must stop waiting for room."""
-    released: list[str] = field(default_factory=list)
+    released: Sequence[str] = ()
     """Finished requests whose blocks were held back, to be reported as sent."""
     computes: bool = False
     """Whether the step has a forward pass, which its saves must follow."""

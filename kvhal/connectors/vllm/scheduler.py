@@ -84,7 +84,8 @@ class Scheduler:
     def offer(self, request: Any, start_token: int) -> int | None:
         """The tokens beyond `start_token` that could be loaded. It reserves nothing, so it may be dropped."""
         tracked = self._track(request)
-        if (hit := self._searcher.find(tracked, start_token, loads=self.may_load(request))) is None:
+        loads, alone = self.may_load(request), len(self._tracked) == 1
+        if (hit := self._searcher.find(tracked, start_token, loads=loads, alone=alone)) is None:
             return None
         tracked.offer_start = start_token
         self._turned_away[request.request_id] = tracked
@@ -109,15 +110,15 @@ class Scheduler:
         tracked.forget_search()
 
     def orders(self, step: Any) -> Orders:
-        orders = Orders(
-            prefetches=self._prefetcher.jobs(),
-            hurry=self.saver.busy
-            and bool(self._short_of_blocks or self._turned_away or step.preempted_req_ids),
-            computes=step.total_num_scheduled_tokens > 0,
-            finish_saves=self._stops_with_requests,
-            wants_figures=self._wants_figures(step),
-            wants_hello=not self._index.complete,
-        )
+        """Most steps only decode, and run this on cold caches, so each part first asks if it has work."""
+        orders = Orders()
+        orders.computes = step.total_num_scheduled_tokens > 0
+        orders.finish_saves = self._stops_with_requests
+        orders.wants_figures = self._wants_figures(step)
+        orders.wants_hello = not self._index.complete
+        orders.prefetches = self._prefetcher.jobs()
+        if self._short_of_blocks or self._turned_away or step.preempted_req_ids:
+            orders.hurry = self.saver.busy
         if self.loader.in_flight and not orders.computes:
             orders.only_loads = self._tracked.keys() <= self.loader.in_flight.keys()
         self._end_offers()
@@ -133,8 +134,10 @@ class Scheduler:
                 tracked, tokens = self._tracked[request_id], scheduled.get(request_id, 0)
                 computed = tracked.request.num_computed_tokens + tokens if tokens else 0
                 self._save(tracked, computed, partial(tables_of, request_id), offers.get(request_id, ()))
-        orders.loads, self.loader.unsent = self.loader.unsent, []
-        orders.saves, self.saver.unsent = self.saver.unsent, []
+        if self.loader.unsent:
+            orders.loads, self.loader.unsent = self.loader.unsent, []
+        if self.saver.unsent:
+            orders.saves, self.saver.unsent = self.saver.unsent, []
         if self._held_back:
             orders.released = [held for held in self._held_back if not self.saver.busy_with(held)]
             self._held_back.difference_update(orders.released)

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 # A request that is put off waits for a whole engine step, and a local disk answers much sooner than that.
 # So the scheduler lingers for answers, but for at most this long in one step.
 _LINGER_S = 0.001
+# The engine's only request holds up no other.
+_LONE_LINGER_S = 0.005
 # A request that waits for room is looked up again this often, in the background.
 _REFRESH_S = 0.5
 _THREADS = 4
@@ -65,14 +67,14 @@ class Searcher:
         self._describer = Describer()
         self._describing = Workers("kvhal-describe", 1)
         self._searching = Workers("kvhal-search", _THREADS)
-        self._linger_s = _LINGER_S
+        self._lingered_s = 0.0
 
     def new_epoch(self) -> None:
         """From now on, form keys that no engine has formed before."""
         self._epoch = secrets.token_hex(16)
 
     def new_step(self) -> None:
-        self._linger_s = _LINGER_S
+        self._lingered_s = 0.0
 
     def hashes(self, tracked: Tracked, tokens: int) -> list[bytes]:
         """Those of the chunks that the request's first `tokens` tokens determine."""
@@ -84,16 +86,16 @@ class Searcher:
             tracked.hashes = chunk_hashes(prompt, self._chunk_tokens, self._lookahead_tokens, tracked.hashes)
         return tracked.hashes[:wanted]
 
-    def find(self, tracked: Tracked, start_token: int, *, loads: bool) -> Hit | None:
+    def find(self, tracked: Tracked, start_token: int, *, loads: bool, alone: bool) -> Hit | None:
         """None to be asked again later. After the time-out, the answer is what is known by then."""
         request, now = tracked.request, time.monotonic()
         if tracked.first_asked is None:
             tracked.first_asked = now
         overdue = now - tracked.first_asked >= self._timeout_s
-        description = self.describe(tracked)
+        description, most_s = self.describe(tracked), _LONE_LINGER_S if alone else _LINGER_S
         if request.num_tokens < self._chunk_tokens or not self._index.ranks_agree:
             return Hit()
-        if not (self._linger_for(description) and self._index.complete):
+        if not (self._linger_for(description, most_s) and self._index.complete):
             return Hit() if overdue else None
         hashes = self._loadable(tracked)
         if not loads or tracked.computes_all or len(hashes) * self._chunk_tokens <= start_token:
@@ -110,7 +112,7 @@ class Searcher:
             else:
                 tracked.search = self._searching.submit(lambda: self._index.find(hashes, start_token))
         if (search := tracked.search) is not None and (
-            search.done() if tracked.hit else self._linger_for(search)
+            search.done() if tracked.hit else self._linger_for(search, most_s)
         ):
             tracked.hit, tracked.search = search.result(), None
         if tracked.hit is None and overdue:
@@ -155,9 +157,9 @@ class Searcher:
         described.set_result(describe())
         return described
 
-    def _linger_for(self, future: "Future[Any]") -> bool:
-        if not future.done() and self._linger_s > 0:
+    def _linger_for(self, future: "Future[Any]", most_s: float) -> bool:
+        if not future.done() and self._lingered_s < most_s:
             started = time.monotonic()
-            wait([future], self._linger_s)
-            self._linger_s -= time.monotonic() - started
+            wait([future], most_s - self._lingered_s)
+            self._lingered_s += time.monotonic() - started
         return future.done()

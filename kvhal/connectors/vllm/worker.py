@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvhal.cache import Cache
 from kvhal.config import Settings
@@ -22,13 +22,8 @@ from kvhal.hal import device_of, open_device
 # How long a step that must finish its saves lets them wait for a slow tier.
 _STEP_PATIENCE_S = 1.0
 # An engine with only loads to wait for polls through empty steps, which take a core and the interpreter's
-# lock from the loads. So such a step waits for one, but briefly: a new request waits as long.
-_IDLE_WAIT_S = 0.005
-
-
-class Loaded(NamedTuple):
-    finished: set[str]
-    failed: set[str]
+# lock from the loads. So such a step waits for one. A new request waits as long, so it is about a model step.
+_IDLE_WAIT_S = 0.02
 
 
 class Worker:
@@ -77,9 +72,12 @@ class Worker:
 
     def begin_step(self, orders: Orders) -> None:
         # With a drafter, vLLM's first model runner calls `wait_for_save` on the last pipeline stage alone.
-        self.start_saves()
-        self._unstarted = orders
-        self._released.update(orders.released)
+        if self._unstarted is not None:
+            self.start_saves()
+        if orders.saves:
+            self._unstarted = orders
+        if orders.released:
+            self._released.update(orders.released)
         self._wants_figures |= orders.wants_figures
         if orders.wants_hello:
             self._report.hello = self._hello
@@ -109,7 +107,7 @@ class Worker:
     def start_saves(self) -> None:
         """Those of the step that began last, once its forward pass is queued."""
         orders, self._unstarted = self._unstarted, None
-        if orders is None or not orders.saves:
+        if orders is None:
             return
         after = self.cache.runtime.device.current_stream().record()
         for save in orders.saves:
@@ -121,20 +119,22 @@ class Worker:
                 self._hurry_saves()
             wait(self._saves.values())
 
-    def take_loaded(self) -> Loaded:
-        loaded = Loaded(set(), set())
-        for request_id, (load, future) in list(self._loads.items()):
+    def take_loaded(self) -> tuple[set[str], set[str]]:
+        """The requests whose loads have ended, and those of them that must be recomputed whole."""
+        finished: set[str] = set()
+        failed: set[str] = set()
+        for request_id, (load, future) in list(self._loads.items()) if self._loads else ():
             if not future.done():
                 continue
             del self._loads[request_id]
             result = self._report.loads[request_id] = future.result()
-            loaded.finished.add(request_id)
+            finished.add(request_id)
             if result.failure and self._by_block:
                 good_blocks = (result.tokens - load.start_token) // self._shard.spaces[0].block_tokens
                 self._failed_blocks.update(load.block_ids[good_blocks:])
             elif result.failure:
-                loaded.failed.add(request_id)
-        return loaded
+                failed.add(request_id)
+        return finished, failed
 
     def take_failed_blocks(self) -> set[int]:
         failed, self._failed_blocks = self._failed_blocks, set()
