@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks import hits
 from benchmarks.models import require_same, small_llama, text
 from benchmarks.row import Row, UnprovenError
-from benchmarks.servers import Engine, Rig, kvhal_connector
+from benchmarks.servers import LMCACHE_MODES, Engine, Rig, kvhal_connector
 from kvhal.bench.spread import Spread
 from kvhal.diagnosis.client import Completion
 from kvhal.diagnosis.figures import Span
@@ -35,10 +35,11 @@ def rows(rig: Rig) -> list[Row]:
     sizes = {"longest_tokens": TEXT_TOKENS + TURNS * TURN_TOKENS.stop + 128, "kv_tokens": working_set // 4}
     ours = kvhal_connector(memory_size=f"{pool_bytes}B", disk_path=str(rig.folder / "kvhal"))
     engines = {"kvhal": rig.engine("chats-kvhal", model, ours, **sizes)}
-    peer = rig.lmcache(
-        pool_bytes, "disk", {"type": hits.LMCACHE_DISK, "base_path": str(rig.folder / "lmcache")}
-    )
-    engines["LMCache"] = rig.engine("chats-lmcache", model, peer.connector, **sizes)
+    for mode in LMCACHE_MODES:
+        adapter = {"type": hits.LMCACHE_DISK, "base_path": str(rig.folder / mode)}
+        # By default it keeps its pool too full for a read from disk, and then misses.
+        peer = rig.lmcache(mode, pool_bytes, "disk", adapter, "--l2-store-policy", "skip_l1")
+        engines[f"LMCache, {mode}"] = rig.engine(f"chats-{mode}", model, peer, **sizes)
 
     generator = random.Random(0)
     texts = [text(generator, TEXT_TOKENS) for _ in range(USERS)]
@@ -56,9 +57,10 @@ def rows(rig: Rig) -> list[Row]:
             means[name].append(statistics.fmean(first_ms))
             tails[name].append(_p95(first_ms))
             shares[name].append(100 * sum(one.cached_tokens or 0 for one in completions) / sum(reusable))
-        for one, other in zip(*answers, strict=True):
-            require_same(one.steps, other.steps)
-        order.reverse()
+        for one, *others in zip(*answers, strict=True):
+            for other in others:
+                require_same(one.steps, other.steps)
+        order.append(order.pop(0))
     _require_real_hits(Span(before, engines["kvhal"].figures()))
     share = statistics.fmean(shares["kvhal"])
     return [
@@ -111,7 +113,7 @@ def _p95(values: list[float]) -> float:
 
 
 def _row(what: str, by_round: dict[str, list[float]], overall: dict[str, float]) -> Row:
-    ours, theirs = overall["kvhal"], overall["LMCache"]
+    ours, theirs = overall["kvhal"], min(taken for name, taken in overall.items() if name != "kvhal")
     return Row(
         measure=f"{USERS} users' chats: {what} time to first token",
         unit="ms",

@@ -18,6 +18,7 @@ from benchmarks.servers import (
     BLOCK_TOKENS,
     CHUNK_TOKENS,
     HOST,
+    LMCACHE_MODES,
     Engine,
     LMCacheServer,
     Rig,
@@ -32,7 +33,7 @@ from kvhal.tiers.record import record_bytes
 
 MODEL = SMOLLM2
 HIT_TOKENS = 4096
-ROUNDS = 6
+HEAT_ROUNDS, ROUNDS = 4, 30
 LMCACHE_DISK, LMCACHE_VALKEY = "fs_native", "resp"
 # The measure, kvhal's contender, LMCache's, and how many times less time kvhal should take.
 TARGETS = (
@@ -61,13 +62,15 @@ class Contender:
 
 def rows(tiers: Sequence[str], rig: Rig) -> list[Row]:
     contenders, prompts, answers = prepare(tiers, rig)
-    copy_ms = race(contenders, prompts, answers, rig)
+    finalists = _with_best_modes(contenders, prompts, answers, rig)
+    copy_ms = race(list(finalists.values()), ROUNDS, prompts, answers, rig)
     found = []
     for measure, ours, theirs, factor in TARGETS:
-        if ours in contenders and contenders[ours].tier in tiers:
-            pair = {"kvhal": contenders[ours], "LMCache": contenders[theirs]}
+        if ours in finalists and finalists[ours].tier in tiers:
+            peer = finalists[theirs]
+            pair = {"kvhal": finalists[ours], f"LMCache, {peer.lmcache.mode}": peer}
             figures = {name: contender.above_ms for name, contender in pair.items()}
-            ratio = figures["kvhal"].median / figures["LMCache"].median
+            ratio = figures["kvhal"].median / peer.above_ms.median
             whole = " against ".join(f"{statistics.median(one.hit_ms):.0f}" for one in pair.values())
             found.append(
                 Row(
@@ -105,13 +108,13 @@ def prepare(tiers: Sequence[str], rig: Rig) -> tuple[dict[str, Contender], list[
 
 
 def race(
-    contenders: dict[str, Contender], prompts: list[Prompt], answers: list[list[Step]], rig: Rig
+    contenders: list[Contender], rounds: int, prompts: list[Prompt], answers: list[list[Step]], rig: Rig
 ) -> list[float]:
     """After a warm-up round. Each round starts one contender later. Returns the times of a plain copy."""
-    order, copy_ms = list(contenders.values()), []
+    order, copy_ms = list(contenders), []
     source, target = (ctypes.create_string_buffer(HIT_TOKENS * MODEL.token_bytes) for _ in range(2))
     ctypes.memset(source, 1, len(source))
-    for number in range(1 + ROUNDS):
+    for number in range(1 + rounds):
         for contender in order:
             if contender.lmcache and contender.tier != "memory":
                 contender.lmcache.clear_memory()
@@ -127,15 +130,30 @@ def race(
     return copy_ms[1:]
 
 
+def _with_best_modes(
+    contenders: dict[str, Contender], prompts: list[Prompt], answers: list[list[Step]], rig: Rig
+) -> dict[str, Contender]:
+    """A heat finds LMCache's faster mode for each tier. Its times are not used again."""
+    peers = {name: one for name, one in contenders.items() if one.lmcache}
+    race(list(peers.values()), HEAT_ROUNDS, prompts, answers, rig)
+    (rig.logs / "heat.log").write_text(
+        "".join(f"{name}: {one.above_ms:.0f} ms\n" for name, one in peers.items())
+    )
+    finalists = {name: one for name, one in contenders.items() if name not in peers}
+    for one in sorted(peers.values(), key=lambda one: one.above_ms.median):
+        finalists.setdefault(f"LMCache {one.tier}", Contender(one.engine, one.tier, one.lmcache))
+    return finalists
+
+
 def _start(tiers: Sequence[str], rig: Rig) -> dict[str, Contender]:
-    def engine(name: str, connector: dict[str, object]) -> Engine:
+    def engine(name: str, connector: dict[str, object] | LMCacheServer) -> Engine:
         room = HIT_TOKENS + BLOCK_TOKENS
         return rig.engine(name, MODEL, connector, longest_tokens=room, kv_tokens=room)
 
     # A pool that holds exactly one prompt has lost each by the time that its turn comes again.
     one_prompt = HIT_TOKENS // CHUNK_TOKENS * record_bytes(CHUNK_TOKENS * MODEL.token_bytes)
     ample, disk = 4 * one_prompt, str(rig.folder / "kvhal")
-    port = rig.valkey() if "valkey" in tiers else None
+    port = rig.valkey("valkey") if "valkey" in tiers else None
     url = f"valkey://{HOST}:{port}"
     sidecar = rig.sidecar(
         "--memory-size", f"{ample}B", "--disk-path", disk, *["--remote-url", url] * bool(port)
@@ -150,17 +168,23 @@ def _start(tiers: Sequence[str], rig: Rig) -> dict[str, Contender]:
     contenders |= {
         f"kvhal {tier}": Contender(engine(f"kvhal-{tier}", connectors[tier]), tier) for tier in tiers
     }
-    adapters = {
-        ("memory", "disk"): {"type": LMCACHE_DISK, "base_path": str(rig.folder / "lmcache")},
-        ("valkey",): {"type": LMCACHE_VALKEY, "host": HOST, "port": port, "startup_nodes": f"{HOST}:{port}"},
-    }
-    for served, adapter in adapters.items():
-        if wanted := [tier for tier in served if tier in tiers]:
-            # By default it does not keep what it reads from a lower tier, and could not hit memory again.
-            server = rig.lmcache(ample, served[-1], adapter, "--l2-prefetch-policy", "retain")
-            shared = engine(f"lmcache-{served[-1]}", server.connector)
-            contenders |= {f"LMCache {tier}": Contender(shared, tier, server) for tier in wanted}
+    for mode in LMCACHE_MODES:
+        for served in (("memory", "disk"), ("valkey",)):
+            if wanted := [tier for tier in served if tier in tiers]:
+                adapter = _lmcache_adapter(mode, served[-1], rig)
+                # By default it does not keep what it reads from a lower tier, and could not hit memory again.
+                server = rig.lmcache(mode, ample, served[-1], adapter, "--l2-prefetch-policy", "retain")
+                shared = engine(f"lmcache-{mode}-{served[-1]}", server)
+                contenders |= {f"LMCache {tier}, {mode}": Contender(shared, tier, server) for tier in wanted}
     return contenders
+
+
+def _lmcache_adapter(mode: str, tier: str, rig: Rig) -> dict[str, object]:
+    """Each mode has a store of its own, as both form the same keys."""
+    if tier == "disk":
+        return {"type": LMCACHE_DISK, "base_path": str(rig.folder / mode)}
+    port = rig.valkey(f"valkey-{mode}")
+    return {"type": LMCACHE_VALKEY, "host": HOST, "port": port, "startup_nodes": f"{HOST}:{port}"}
 
 
 def _compute(contender: Contender, prompts: list[Prompt], rig: Rig) -> list[list[Step]]:

@@ -13,7 +13,7 @@ from kvhal.bench.workload import BLOCK_TOKENS, CHUNK_BLOCKS, LAYOUTS, Layout, Wo
 from kvhal.hal import Copier, Direction, Stream, open_device
 
 SIZE_BYTES = 512 << 20
-ROUNDS = 7
+ROUNDS = 21
 OF_MEMCPY = {"llama": (0.9, 1.1), "mla": (0.85, 0.95), "mla-fp8": (0.75, 0.95)}
 """Gather, then scatter."""
 OF_LMCACHE, TORCH_OF_MEMCPY = 3, 0.6

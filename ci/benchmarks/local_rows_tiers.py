@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 # By its path, as a package in this environment installs a `tests` of its own.
 STORES = runpy.run_path(str(ROOT / "tests" / "stores" / "servers.py"))
 SIZE_BYTES = 1 << 30
-ROUNDS = 5
+ROUNDS = 11
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:

@@ -14,7 +14,9 @@ from kvhal.bench.spread import Spread
 from kvhal.diagnosis.answers import Step
 from kvhal.diagnosis.figures import Span
 
-ROUNDS = 80
+FEWEST_ROUNDS, MOST_ROUNDS = 200, 1000
+PRECISION = 0.007
+"""Rounds go on until both intervals reach this far at most from their estimates, wherever those lie."""
 WARM_UP_ROUNDS = 4
 PROMPT_TOKENS, NEW_TOKENS = 2 * CHUNK_TOKENS + 4, 4
 USERS = 2
@@ -38,7 +40,7 @@ def rows(rig: Rig) -> list[Row]:
     first_ms: dict[str, list[float]] = {name: [] for name in engines}
     rates: dict[str, list[float]] = {name: [] for name in engines}
     with ThreadPoolExecutor(USERS) as threads:
-        for number in range(WARM_UP_ROUNDS + ROUNDS):
+        for number in range(WARM_UP_ROUNDS + MOST_ROUNDS):
             prompts, answers = [text(generator, PROMPT_TOKENS) for _ in range(USERS)], []
             for name in order:
                 first_s, whole_s, steps = _burst(engines[name], prompts, threads)
@@ -49,8 +51,10 @@ def rows(rig: Rig) -> list[Row]:
             for ours, theirs in zip(*answers, strict=True):
                 require_same(ours, theirs)
             order.reverse()
+            if is_precise(*first_ms.values()) and is_precise(*rates.values()):
+                break
     stored = Span(before, engines["kvhal"].figures()).rise("stored_tokens")
-    if stored != (sent := (WARM_UP_ROUNDS + ROUNDS) * USERS * (PROMPT_TOKENS // CHUNK_TOKENS) * CHUNK_TOKENS):
+    if stored != (sent := (number + 1) * USERS * (PROMPT_TOKENS // CHUNK_TOKENS) * CHUNK_TOKENS):
         raise UnprovenError(f"kvhal stored {stored} of {sent} tokens, so it did not do all its work")
     return [_row("time to first token", "ms", first_ms), _row("throughput", "tokens/s", rates)]
 
@@ -61,6 +65,13 @@ def change_interval(ours: Sequence[float], theirs: Sequence[float]) -> tuple[flo
     mean = statistics.fmean(logs)
     half = 2.0 * statistics.stdev(logs) / math.sqrt(len(logs))  # Student's t, for 60 pairs or more.
     return math.expm1(mean), math.expm1(mean - half), math.expm1(mean + half)
+
+
+def is_precise(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    if len(ours) < FEWEST_ROUNDS:
+        return False
+    _, low, high = change_interval(ours, theirs)
+    return math.log1p(high) - math.log1p(low) <= 2 * PRECISION
 
 
 def _burst(
@@ -81,7 +92,7 @@ def _row(what: str, unit: str, values: dict[str, list[float]]) -> Row:
         measure=f"No reuse: {what}",
         unit=unit,
         figures={name: Spread.of(rounds) for name, rounds in values.items()},
-        result=f"{change:+.1%} (95% interval {low:+.1%} to {high:+.1%}, {ROUNDS} pairs)",
+        result=f"{change:+.1%} (95% interval {low:+.1%} to {high:+.1%}, {len(values['kvhal'])} pairs)",
         target=f"the interval within {MARGIN:.0%}",
         met=low >= -MARGIN and high <= MARGIN,
     )

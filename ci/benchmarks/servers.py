@@ -43,7 +43,8 @@ VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",
     "PYTHONHASHSEED": "0",
 }
-LMCACHE_MODE = "lmcache_driven"
+LMCACHE_MODES = ("lmcache_driven", "engine_driven")
+"""Which is faster depends on the machine, so the benchmarks try both."""
 LMCACHE_THREADS = len(os.sched_getaffinity(0))
 
 Found = TypeVar("Found")
@@ -81,6 +82,7 @@ class Engine:
 
 
 class LMCacheServer(NamedTuple):
+    mode: str
     lower_tier: str
     port: int
     http_port: int
@@ -92,6 +94,10 @@ class LMCacheServer(NamedTuple):
             "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
             "kv_connector_extra_config": {"lmcache.mp.host": f"tcp://{HOST}", "lmcache.mp.port": self.port},
         }
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"LMCACHE_MP_TRANSFER_MODE": self.mode}
 
     def clear_memory(self) -> None:
         call(self.http_port, "POST", "/cache/clear")
@@ -128,7 +134,7 @@ class Rig(contextlib.ExitStack):
         self,
         name: str,
         model: Model,
-        connector: Mapping[str, object] | None,
+        connector: Mapping[str, object] | LMCacheServer | None,
         *flags: object,
         longest_tokens: int,
         kv_tokens: int,
@@ -146,25 +152,26 @@ class Rig(contextlib.ExitStack):
             8,
         ]
         command += ["--skip-tokenizer-init", "--enable-prompt-tokens-details", *flags]
+        variables = {}
+        if isinstance(connector, LMCacheServer):
+            variables, connector = connector.variables, connector.connector
         if connector is not None:
             command += ["--kv-transfer-config", json.dumps({"kv_role": "kv_both", **connector})]
-        peer = connector is not None and connector["kv_connector"] != "KVHalConnector"
-        self._start(name, command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE} if peer else {})
+        self._start(name, command, variables)
         return Engine(name, port, self)
 
     def lmcache(
-        self, pool_bytes: int, lower_tier: str, adapter: Mapping[str, object], *flags: str
+        self, mode: str, pool_bytes: int, lower_tier: str, adapter: Mapping[str, object], *flags: str
     ) -> LMCacheServer:
-        server = LMCacheServer(lower_tier, self._free_port(), self._free_port())
+        server = LMCacheServer(mode, lower_tier, self._free_port(), self._free_port())
         command = [_program("lmcache"), "server", "--host", HOST, "--port", server.port]
         command += ["--http-host", HOST, "--http-port", server.http_port, "--chunk-size", CHUNK_TOKENS]
         command += ["--l1-size-gb", pool_bytes / 2**30, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
-        command += ["--supported-transfer-mode", LMCACHE_MODE]
-        command += ["--l2-adapter", json.dumps(adapter), *flags]
+        command += ["--supported-transfer-mode", mode, "--l2-adapter", json.dumps(adapter), *flags]
+        if mode == "engine_driven":  # Without shared memory it is several times slower.
+            command += ["--shm-name", f"lmcache_bench_{os.getpid()}_{server.port}"]
         threads = {"OMP_NUM_THREADS": str(LMCACHE_THREADS)}
-        self._start(
-            f"lmcache-server-{lower_tier}", command, {"LMCACHE_MP_TRANSFER_MODE": LMCACHE_MODE, **threads}
-        )
+        self._start(f"lmcache-server-{mode}-{lower_tier}", command, server.variables | threads)
         self.await_port(server.http_port, "/healthcheck")
         return server
 
@@ -178,11 +185,11 @@ class Rig(contextlib.ExitStack):
         self.await_port(sidecar.http_port, "/metrics")
         return sidecar
 
-    def valkey(self) -> int:
+    def valkey(self, name: str) -> int:
         port, program = self._free_port(), shutil.which("valkey-server") or "redis-server"
         command = [program, "--bind", HOST, "--port", port, "--save", "", "--dir", self.folder]
-        self._start("valkey", command, {})
-        self.until(lambda: "Ready to accept" in self._log("valkey").read_text(), "Valkey")
+        self._start(name, command, {})
+        self.until(lambda: "Ready to accept" in self._log(name).read_text(), "Valkey")
         return port
 
     def await_port(self, port: int, path: str) -> None:

@@ -59,6 +59,14 @@ def test_the_interval_is_of_pairs_and_narrows_with_their_number(part):
     assert interval([1.1, 1 / 1.1] * 128, [1] * 256) == pytest.approx((0, -0.0119, 0.0120), abs=1e-4)
 
 
+def test_rounds_end_on_the_interval_s_width_and_not_on_its_place(part):
+    is_precise = part("no_reuse").is_precise
+    for change in (1, 1.5):
+        assert not is_precise([change] * 100, [1] * 100)
+        assert not is_precise([1.1 * change, change / 1.1] * 200, [1] * 400)
+        assert is_precise([1.1 * change, change / 1.1] * 400, [1] * 800)
+
+
 def test_a_wrong_part_is_refused_before_anything_is_installed(tmp_path):
     variables = {**os.environ, "PYTHON": sys.executable, "CI_ENV_DIR": str(tmp_path / "environments")}
     ended = subprocess.run([CI / "bench", "dusk"], env=variables, capture_output=True, text=True)
