@@ -15,7 +15,7 @@ PORTABLE_PATH = 0
 STREAMING_BYTES = 256 << 10
 # Starting a thread costs about as much as copying half a MiB.
 BYTES_PER_THREAD = 4 << 20
-# A few cores fill the memory bus, and the rest belong to the model.
+# A few cores fill the memory bus, so more would gain nothing.
 MOST_THREADS = 8
 
 

@@ -156,13 +156,16 @@ class Storage:
 
     def _read_then_verify(self, item: Item, entry: Entry, index: int, earlier_failure: str) -> None:
         tier = self.tiers[index]
-        got = entry.failure or self._read(tier, item, entry)
-        self._being_read.pop(item.key, None)
-        conclude = partial(self._verify_then_settle, item, entry, index, earlier_failure, got)
+        got: int | str = "tier_error"
         try:
-            tier.verifiers.submit(conclude)
-        except RuntimeError:  # The read has outlived the cache, or no thread can be started.
-            conclude()
+            got = entry.failure or self._read(tier, item, entry)
+        finally:
+            self._being_read.pop(item.key, None)
+            conclude = partial(self._verify_then_settle, item, entry, index, earlier_failure, got)
+            try:
+                tier.verifiers.submit(conclude)
+            except RuntimeError:  # The read has outlived the cache, or no thread can be started.
+                conclude()
 
     def _verify_then_settle(
         self, item: Item, entry: Entry, index: int, earlier_failure: str, got: int | str
@@ -175,6 +178,9 @@ class Storage:
                 self.pool.settle(entry, source=tier.name)
             else:
                 self._try_tier(item, entry, index + 1, earlier_failure if failure == "missing" else failure)
+        except Exception:
+            self.pool.settle(entry, failure="tier_error")
+            raise
         finally:
             self.pool.release(entry)
 

@@ -12,7 +12,7 @@ from kvhal.engine.pool import Entry, Pool
 from kvhal.engine.space import Move, Space
 from kvhal.engine.storage import Storage
 from kvhal.engine.visit import LocalVisit
-from kvhal.hal import Direction, HalError, Stream
+from kvhal.hal import Device, Direction, HalError, Stream
 from kvhal.service import protocol as p
 from kvhal.service.control import Await, Clear, EngineState, Survey, Surveyed, Working
 from kvhal.service.shares import Opened, Opener
@@ -56,7 +56,8 @@ class Session:
         self._engine: Engine | None = None
         self._visit: LocalVisit | None = None
         self._spaces: list[Space] = []
-        self._stream: Stream | None = None
+        self._streams: dict[tuple[Device, bool], Stream] = {}
+        """By device, and by whether it is for restores."""
         self._job: Job | None = None
 
     def answer(self, request: p.Message) -> p.Message | None:
@@ -77,8 +78,8 @@ class Session:
             timer.start()
         if self._job is not None:
             self._job.abandon()
-        if self._stream is not None:
-            self._stream.close()
+        for stream in self._streams.values():
+            stream.close()
         if self._engine is not None:
             del self._common.engines[id(self)]
             for name in self._engine.shares:
@@ -185,10 +186,10 @@ class Session:
         try:
             # On the host and with a deadline: a stream could wait for ever on the event of a dead process.
             device.open_event(request.after).wait(self._capped(request.wait_s))
-            if self._stream is None or self._stream.device is not device:
-                self._stream = device.create_stream(high_priority=request.to_device)
+            if (stream := self._streams.get(use := (device, request.to_device))) is None:
+                stream = self._streams[use] = device.create_stream(high_priority=request.to_device)
             mover = LocalMover(
-                opened.tables, opened.host, opened.copier, self._stream, None, self._common.settings.timeout
+                opened.tables, opened.host, opened.copier, stream, None, self._common.settings.timeout
             )
             return p.Copied(
                 mover.copy(Direction.TO_HOST if filling else Direction.TO_DEVICE, records).finish()

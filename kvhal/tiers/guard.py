@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 READS_AT_ONCE = 4
-_LOOK_UPS_AT_ONCE = 8
+_LOOK_UPS_AT_ONCE = 4
 _FAILURES_TO_TRIP = 3
 RETRY_S = 1.0
 
@@ -185,8 +185,8 @@ class GuardedTier:
                     return
             elif answer is None or answer.done():
                 with contextlib.suppress(RuntimeError):  # Closed since.
-                    # On the readers: while all of them hang, a tier that lists its keys still serves none.
-                    answer = self._ask(self.readers, self._probe_keys)
+                    # It needs a free thread of both kinds: while all of either hang, the tier serves nothing.
+                    answer = self._askers.submit(lambda: self._ask(self.readers, self._probe_keys).result())
 
     def _ask(self, workers: Workers, keys: Sequence[bytes]) -> "Future[list[bool]]":
         return workers.submit(lambda: self._try(self._reading, lambda: self.tier.contains(keys)))

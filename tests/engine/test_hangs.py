@@ -4,6 +4,7 @@ import errno
 import fcntl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -108,6 +109,37 @@ def test_a_tier_whose_reads_all_hang_stays_out_of_use_though_it_lists_keys(cpu, 
     assert (rig.count("tier_healthy.disk"), rig.shard.lookup(PROMPT)) == (0, 0)
     over.set()
     eventually(lambda: rig.shard.lookup(PROMPT) == len(PROMPT))
+
+
+def test_a_tier_stays_out_of_use_once_hung_look_ups_hold_all_their_threads(
+    cpu, open_rig, folder, monkeypatch
+):
+    rig, over = open_rig(cpu, disk_path=folder, timeout=TIMEOUT), threading.Event()
+    contains, hung = DiskTier.contains, threading.Semaphore(guard._LOOK_UPS_AT_ONCE)
+
+    def hang_the_first(*given):
+        if hung.acquire(blocking=False):
+            over.wait()
+        return contains(*given)
+
+    monkeypatch.setattr(DiskTier, "contains", hang_the_first)
+    try:
+        with ThreadPoolExecutor(guard._LOOK_UPS_AT_ONCE) as users:
+            assert not any(users.map(rig.shard.lookup, [PROMPT] * guard._LOOK_UPS_AT_ONCE))
+        time.sleep(10 * guard.RETRY_S)
+        assert rig.count("tier_healthy.disk") == 0
+    finally:
+        over.set()
+    eventually(lambda: rig.shard.lookup(PROMPT) == len(PROMPT))
+
+
+@pytest.mark.parametrize("faulty", [(DiskTier, "read", "blames_record"), (record, "verify")])
+def test_an_unforeseen_error_in_a_read_ends_it_at_once(cpu, open_rig, folder, monkeypatch, faulty):
+    for name in faulty[1:]:
+        monkeypatch.setattr(faulty[0], name, lambda *_: 1 / 0)
+    rig = open_rig(cpu, disk_path=folder, timeout="1h")
+    assert rig.restore(PROMPT).failure == "tier_error"
+    rig.assert_idle()
 
 
 def test_a_key_that_is_listed_but_fails_every_load_is_not_offered_again(cpu, open_rig, folder, monkeypatch):

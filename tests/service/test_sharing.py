@@ -10,7 +10,7 @@ import pytest
 from kvhal import Cache, SetupError
 from kvhal.config import load_settings
 from kvhal.engine.transfer import Transfer
-from kvhal.hal import DeviceError
+from kvhal.hal import Copier, DeviceError, Direction
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Layers, eventually, records_in, tokens_of
@@ -217,3 +217,20 @@ def test_lmcaches_variables_choose_the_mode(monkeypatch, variables, mode):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert load_settings({"server": "/run/kvhal/socket"}).transfer_mode == mode
+
+
+def test_in_server_mode_restores_have_high_priority_and_stores_do_not(
+    open_sidecar, open_rig, folder, cpu, monkeypatch
+):
+    open_sidecar()
+    rig, copy, seen = open_rig(cpu, server=folder / "socket", transfer_mode="server"), Copier.copy, set()
+
+    def note(copier, plan, stream):
+        seen.add((plan.direction, stream.takes_every_core))
+        return copy(copier, plan, stream)
+
+    rig.store(tokens_of(0, 1))  # The sidecar's kernels test themselves first.
+    monkeypatch.setattr(Copier, "copy", note)
+    prompt = tokens_of(1, 2)
+    assert rig.store(prompt).tokens == rig.restore(prompt).tokens == len(prompt)
+    assert seen == {(Direction.TO_HOST, False), (Direction.TO_DEVICE, True)}

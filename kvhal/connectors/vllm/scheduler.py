@@ -38,6 +38,8 @@ class Scheduler:
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
         self._lookahead_tokens = versions.lookahead_tokens(config)
         self._stops_with_requests = _runs_in_callers_process()
+        # Such engines step together, so one with nothing to compute still holds up the others' requests.
+        self._in_lockstep = config.parallel_config.data_parallel_size > 1
         self._role = config.kv_transfer_config.kv_role
         self.meter, stamps = Meter(self._gauges), Stamps()
         self._index = Index(settings, config.parallel_config.world_size, self.meter.stats)
@@ -84,7 +86,7 @@ class Scheduler:
     def offer(self, request: Any, start_token: int) -> int | None:
         """The tokens beyond `start_token` that could be loaded. It reserves nothing, so it may be dropped."""
         tracked = self._track(request)
-        loads, alone = self.may_load(request), len(self._tracked) == 1
+        loads, alone = self.may_load(request), len(self._tracked) == 1 and not self._in_lockstep
         if (hit := self._searcher.find(tracked, start_token, loads=loads, alone=alone)) is None:
             return None
         tracked.offer_start = start_token
@@ -119,7 +121,7 @@ class Scheduler:
         orders.prefetches = self._prefetcher.jobs()
         if self._short_of_blocks or self._turned_away or step.preempted_req_ids:
             orders.hurry = self.saver.busy
-        if self.loader.in_flight and not orders.computes:
+        if self.loader.in_flight and not (orders.computes or self._in_lockstep):
             orders.only_loads = self._tracked.keys() <= self.loader.in_flight.keys()
         self._end_offers()
         tables_of = self._block_tables.of_step(step)

@@ -65,6 +65,7 @@ class Worker:
         self._loads: dict[str, tuple[Load, Future[Result]]] = {}
         self._saves: dict[int, Future[Result]] = {}
         self._unstarted: Orders | None = None
+        self._just_loaded = False
         self._hurry = threading.Event()
         self._released: set[str] = set()
         self._failed_blocks: set[int] = set()
@@ -101,7 +102,8 @@ class Worker:
                 self._shard.run_prefetch(self._own(job), after)
         if not orders.computes:
             self.start_saves()
-        if orders.only_loads:
+        # With async scheduling, this step was ordered before the scheduler heard of the last one's loads.
+        if orders.only_loads and not self._just_loaded:
             wait([future for _, future in self._loads.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def start_saves(self) -> None:
@@ -134,6 +136,7 @@ class Worker:
                 self._failed_blocks.update(load.block_ids[good_blocks:])
             elif result.failure:
                 failed.add(request_id)
+        self._just_loaded = bool(finished)
         return finished, failed
 
     def take_failed_blocks(self) -> set[int]:

@@ -11,6 +11,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.request import RequestStatus
 
 from kvhal import SetupError
+from kvhal.connectors.vllm import worker
 from kvhal.tiers.disk import DiskTier
 from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECURRENT, continue_sequence
 from tests.tiny_models import random_prompt
@@ -249,6 +250,24 @@ def test_the_scheduler_keeps_serving_while_a_look_up_hangs(start_engine, tmp_pat
         answer.set()
     engine.settle()
     assert stuck.status == RequestStatus.FINISHED_LENGTH_CAPPED
+
+
+@pytest.mark.parametrize(("engines", "waits"), [(1, True), (2, False)])
+def test_a_step_waits_for_a_load_only_if_no_other_engine_steps_with_it(
+    start_engine, tmp_path, monkeypatch, engines, waits
+):
+    writer = start_engine(ranks=1, disk_path=str(tmp_path))
+    writer.serve(PROMPT)
+    writer.flush()
+    engine = start_engine(
+        ranks=1,
+        disk_path=str(tmp_path),
+        adjust=lambda config: setattr(config.parallel_config, "data_parallel_size", engines),
+    )
+    asked = []
+    monkeypatch.setattr(worker, "wait", lambda futures, timeout_s, *_: asked.append(timeout_s))
+    assert engine.serve(PROMPT) == {"disk": 4 * CHUNK}
+    assert (worker._IDLE_WAIT_S in asked) == waits
 
 
 def test_a_look_up_that_never_answers_falls_back_to_memory(start_engine, tmp_path, monkeypatch):
