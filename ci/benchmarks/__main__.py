@@ -30,7 +30,13 @@ def main() -> int:
     parts: dict[str, Callable[[Rig], list[Row]]] = (
         {" ".join(tiers): partial(hits.rows, tiers)} if tiers else {}
     )
-    others = {"no-reuse": no_reuse.rows, "chats": chats.rows, "step": step_cost.rows, "local": _local_rows}
+    others = {
+        "no-reuse": no_reuse.rows,
+        "no-reuse-small": no_reuse.rows_of_a_small_model,
+        "chats": chats.rows,
+        "step": step_cost.rows,
+        "local": _local_rows,
+    }
     parts |= {name: measure for name, measure in others.items() if name in arguments.parts}
     rows, failures = [], []
     for name, measure in parts.items():

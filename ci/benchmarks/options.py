@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 HITS = ("memory", "disk", "valkey")
-PARTS = (*HITS, "no-reuse", "chats", "step", "local")
+PARTS = (*HITS, "no-reuse", "no-reuse-small", "chats", "step", "local")
 
 
 def parse() -> argparse.Namespace:
