@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.models import SMOLLM2, text
 from benchmarks.row import Row, UnprovenError
@@ -118,6 +119,8 @@ def race(
         for contender in order:
             if contender.lmcache and contender.tier != "memory":
                 contender.lmcache.clear_memory()
+            if contender.tier == "disk":
+                warm(_disk_folder(contender.lmcache.mode if contender.lmcache else "kvhal", rig))
             for prompt, answer in zip(prompts, answers, strict=True):
                 hit, own_hit = _proven_hit(contender, prompt, answer, rig)
                 if number:
@@ -128,6 +131,21 @@ def race(
         ctypes.memmove(target, source, len(source))
         copy_ms.append(1e3 * (time.perf_counter() - started))
     return copy_ms[1:]
+
+
+def warm(folder: Path) -> None:
+    """Reads both prompts' files: some systems drop cached pages that have been idle for seconds."""
+    piece, read_bytes = bytearray(1 << 20), 0
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(piece):
+                read_bytes += count
+    if read_bytes < 2 * HIT_TOKENS * MODEL.token_bytes:
+        raise UnprovenError(f"{folder} has {read_bytes} bytes, too few to be both prompts' KV")
+
+
+def _disk_folder(owner: str, rig: Rig) -> Path:
+    return rig.folder / owner
 
 
 def _with_best_modes(
@@ -152,7 +170,7 @@ def _start(tiers: Sequence[str], rig: Rig) -> dict[str, Contender]:
 
     # A pool that holds exactly one prompt has lost each by the time that its turn comes again.
     one_prompt = HIT_TOKENS // CHUNK_TOKENS * record_bytes(CHUNK_TOKENS * MODEL.token_bytes)
-    ample, disk = 4 * one_prompt, str(rig.folder / "kvhal")
+    ample, disk = 4 * one_prompt, str(_disk_folder("kvhal", rig))
     port = rig.valkey("valkey") if "valkey" in tiers else None
     url = f"valkey://{HOST}:{port}"
     sidecar = rig.sidecar(
@@ -182,7 +200,7 @@ def _start(tiers: Sequence[str], rig: Rig) -> dict[str, Contender]:
 def _lmcache_adapter(mode: str, tier: str, rig: Rig) -> dict[str, object]:
     """Each mode has a store of its own, as both form the same keys."""
     if tier == "disk":
-        return {"type": LMCACHE_DISK, "base_path": str(rig.folder / mode)}
+        return {"type": LMCACHE_DISK, "base_path": str(_disk_folder(mode, rig))}
     port = rig.valkey(f"valkey-{mode}")
     return {"type": LMCACHE_VALKEY, "host": HOST, "port": port, "startup_nodes": f"{HOST}:{port}"}
 

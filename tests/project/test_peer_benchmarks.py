@@ -45,6 +45,18 @@ def test_a_hit_counts_only_if_whole_from_its_tier_and_exact(part, change, messag
         part("hits").check_hit("engine", "disk", **proof | change)
 
 
+def test_a_folder_counts_as_warm_only_if_both_prompts_were_read_from_it(part, tmp_path, monkeypatch):
+    hits = part("hits")
+    monkeypatch.setattr(hits, "HIT_TOKENS", 32)
+    prompt = bytes(32 * hits.MODEL.token_bytes)
+    (tmp_path / "first").write_bytes(prompt)
+    with pytest.raises(part("row").UnprovenError, match=f"has {len(prompt)} bytes"):
+        hits.warm(tmp_path)
+    (tmp_path / "below").mkdir()
+    (tmp_path / "below" / "second").write_bytes(prompt)
+    hits.warm(tmp_path)
+
+
 def test_batched_answers_may_differ_only_by_rounding(part):
     part("models").require_same(ANSWER, [Step("a", {"a": -1.00001, "b": -2.0})])
     with pytest.raises(part("row").UnprovenError):
