@@ -12,15 +12,20 @@ from tests.engine.rig import CHUNK, WAIT_S, Layers, Rig, eventually, tokens_of
 from tests.fakes import counted, switched
 
 
-def calls_for_a_restore(device, kernel, layers, chunks):
-    """Launches, and the driver's copies."""
-    prompt = tokens_of(1, chunks)
-    with Rig(device, Layers(count=layers), transfer=kernel) as rig:
-        rig.store(prompt)
+def calls_for_a_restore(device, kernel, layers, chunks, disk_path=None):
+    """Launches, and the driver's copies. With a folder, another cache has stored the prompt there."""
+    prompt, settings = tokens_of(1, chunks), {"disk_path": disk_path} if disk_path else {}
+    if disk_path:
+        with Rig(device, Layers(count=layers), transfer=kernel, **settings) as writer:
+            writer.store(prompt)
+            writer.assert_idle()
+    with Rig(device, Layers(count=layers), transfer=kernel, **settings) as rig:
+        if not disk_path:
+            rig.store(prompt)
         tables, before = rig.allocate(prompt), (counted("launch"), counted("copy_calls"))
         result = rig.shard.restore(prompt, tables).result(WAIT_S)
         calls = (counted("launch") - before[0], counted("copy_calls") - before[1])
-        assert result.tokens_by_tier == {"memory": len(prompt)}
+        assert result.tokens_by_tier == {"disk" if disk_path else "memory": len(prompt)}
         assert rig.holds([(prompt, tables, result)])
     return calls
 
@@ -45,6 +50,13 @@ def test_a_restores_calls_do_not_grow_with_layers_or_blocks(device):
     for kernel, calls in {"dma": (0, 1), **({"native": (1, 1)} if device.platform == "cuda" else {})}.items():
         assert calls_for_a_restore(device, kernel, layers=1, chunks=1) == calls
         assert calls_for_a_restore(device, kernel, layers=8, chunks=15) == calls
+
+
+@pytest.mark.parametrize(("layers", "chunks"), [(1, 1), (8, 1), (8, 15)])
+def test_a_restore_from_a_lower_tier_takes_at_most_one_call_a_record(device, tmp_path, layers, chunks):
+    launches, copy_calls = calls_for_a_restore(device, "dma", layers, chunks, tmp_path)
+    assert launches == 0
+    assert 1 <= copy_calls <= chunks
 
 
 def test_loads_and_saves_have_streams_of_their_own_and_never_wait_for_the_compute_stream(device, copies):
