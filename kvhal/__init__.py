@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 from kvhal.errors import SetupError
 
 if TYPE_CHECKING:
-    from kvhal.cache import Cache
+    from kvhal.engine.cache import Cache
     from kvhal.engine.fingerprint import fingerprint
     from kvhal.engine.group import Group
-    from kvhal.engine.keys import Media, Prompt
     from kvhal.engine.shard import Result, Shard
     from kvhal.engine.tensors import TensorStore as TensorStore
+    from kvhal.format.keys import Media, Prompt
 
 __all__ = ["Cache", "Group", "Media", "Prompt", "Result", "SetupError", "Shard", "TensorStore", "fingerprint"]
 
 _MODULES = {
-    "Cache": "cache",
+    "Cache": "engine.cache",
     "Group": "engine.group",
-    "Media": "engine.keys",
-    "Prompt": "engine.keys",
+    "Media": "format.keys",
+    "Prompt": "format.keys",
     "Result": "engine.shard",
     "Shard": "engine.shard",
     "TensorStore": "engine.tensors",

@@ -10,9 +10,9 @@ from benchmarks import hits
 from benchmarks.models import require_same, small_llama, text
 from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import LMCACHE_MODES, Engine, Rig, kvhal_connector
+from kvhal.admin.verify.client import Completion
+from kvhal.admin.verify.figures import Span
 from kvhal.bench.spread import Spread
-from kvhal.diagnosis.client import Completion
-from kvhal.diagnosis.figures import Span
 
 USERS, TURNS, ROUNDS = 8, 4, 3
 TEXT_TOKENS, TURN_TOKENS, NEW_TOKENS = 4096, range(32, 128), 4

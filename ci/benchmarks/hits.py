@@ -26,11 +26,11 @@ from benchmarks.servers import (
     Sidecar,
     kvhal_connector,
 )
+from kvhal.admin.verify.answers import Step
+from kvhal.admin.verify.client import Completion
+from kvhal.admin.verify.figures import Span
 from kvhal.bench.spread import Spread
-from kvhal.diagnosis.answers import Step
-from kvhal.diagnosis.client import Completion
-from kvhal.diagnosis.figures import Span
-from kvhal.tiers.record import record_bytes
+from kvhal.format.record import record_bytes
 
 MODEL = SMOLLM2
 HIT_TOKENS = 4096

@@ -21,16 +21,16 @@ from kvhal import Cache, Group
 from kvhal.bench.kernels import time_interleaved
 from kvhal.bench.spread import Spread
 from kvhal.config import Settings
-from kvhal.engine.keys import Prompt, chunk_hashes
 from kvhal.engine.lookup import MEMORY, find_hit
 from kvhal.engine.pool import Pool
-from kvhal.engine.space import Space
+from kvhal.format.keys import Prompt, chunk_hashes
+from kvhal.format.record import KEY_BYTES
+from kvhal.format.space import KeySpace
 from kvhal.hal import open_device
 from kvhal.stats import Stats
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.guard import GuardedTier
 from kvhal.tiers.ledger import BUCKETS
-from kvhal.tiers.record import KEY_BYTES
 from kvhal.tiers.tier import Recency
 
 TOKENS, MANY_TOKENS = 128 << 10, 1 << 20
@@ -39,7 +39,7 @@ CHUNK_TOKENS, BLOCK_TOKENS, RECORD_BYTES = 256, 16, 8192
 PROMPT_CHUNKS = TOKENS // CHUNK_TOKENS
 PROMPTS = {"100k": -(-MANY_ENTRIES // 10 // PROMPT_CHUNKS), "1M": -(-MANY_ENTRIES // PROMPT_CHUNKS)}
 """How many of 128k tokens make that many stored chunks."""
-SPACE = Space(bytes(16), b"", CHUNK_TOKENS, BLOCK_TOKENS, None, 1)
+SPACE = KeySpace(bytes(16), b"", CHUNK_TOKENS, BLOCK_TOKENS, None, 1)
 _TOKENS = list(range(TOKENS))
 ROUNDS = 41
 FLAT = 1.5

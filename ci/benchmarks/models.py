@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.row import UnprovenError
 from benchmarks.servers import Model
-from kvhal.diagnosis.answers import Step, compare
+from kvhal.admin.verify.answers import Step, compare
 
 SMOLLM2 = Model("HuggingFaceTB/SmolLM2-135M-Instruct", 30 * 2 * 3 * 64 * 4)
 _VOCABULARY = 1024

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.models import SMOLLM2, require_same, small_llama, text
 from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import CHUNK_TOKENS, Engine, Model, Rig, kvhal_connector
+from kvhal.admin.verify.answers import Step
+from kvhal.admin.verify.figures import Span
 from kvhal.bench.spread import Spread
-from kvhal.diagnosis.answers import Step
-from kvhal.diagnosis.figures import Span
 
 FEWEST_ROUNDS = 200
 PRECISION = 0.007

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple, TypeVar
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.row import UnprovenError
-from kvhal.diagnosis.client import Client
-from kvhal.diagnosis.figures import Figures
+from kvhal.admin.verify.client import Client
+from kvhal.admin.verify.figures import Figures
 from kvhal.errors import SetupError
 
 HOST = "127.0.0.1"

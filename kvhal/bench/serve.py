@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from kvhal.admin.verify import trial
+from kvhal.admin.verify.client import Client, Completion
+from kvhal.admin.verify.figures import Figures
+from kvhal.admin.verify.verdicts import Outcome
 from kvhal.bench.spread import Spread
-from kvhal.diagnosis import trial
-from kvhal.diagnosis.client import Client, Completion
-from kvhal.diagnosis.figures import Figures
-from kvhal.diagnosis.verdicts import Outcome
 
 # Less than any block, so that vLLM's own hit and kvhal's end at the same token.
 TAIL_TOKENS = 8

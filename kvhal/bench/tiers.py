@@ -18,19 +18,19 @@ from msgspec import Struct
 from kvhal.bench.spread import Spread
 from kvhal.bench.tiers_bare import BareFiles, BareValkey, Slots, mooncake_batches
 from kvhal.bench.workload import BLOCK_TOKENS, CHUNK_BLOCKS, LAYOUTS, PagedKv, require_measurable
-from kvhal.cache import Cache
 from kvhal.config import Settings
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.values import format_size
+from kvhal.engine.cache import Cache
 from kvhal.engine.group import Group
 from kvhal.engine.home import LocalHome
-from kvhal.engine.keys import Prompt, chunk_hashes
 from kvhal.errors import SetupError
+from kvhal.format.keys import Prompt, chunk_hashes
+from kvhal.format.record import record_bytes
 from kvhal.hal import Device, Evidence
 from kvhal.tiers.disk import used_bytes
 from kvhal.tiers.guard import READS_AT_ONCE
 from kvhal.tiers.mooncake import MooncakeTier
-from kvhal.tiers.record import record_bytes
 from kvhal.tiers.valkey import ValkeyTier
 
 OURS = "kvhal"

@@ -7,6 +7,7 @@ from typing import get_args
 
 import msgspec
 
+from kvhal.admin.namespaces import of_model
 from kvhal.cli.upkeep import (
     add_common_arguments,
     count_of,
@@ -17,9 +18,8 @@ from kvhal.cli.upkeep import (
     table,
 )
 from kvhal.errors import SetupError
-from kvhal.service.control import LONGEST_MODEL_NAME, Level, Surveyed, TierCleared, TierState, sendable
-from kvhal.service.namespaces import of_model
-from kvhal.service.target import SIDECAR
+from kvhal.sidecar.control import LONGEST_MODEL_NAME, Level, Surveyed, TierCleared, TierState, sendable
+from kvhal.sidecar.target import SIDECAR
 
 _MODELS_NAMED = 10
 _OWN_MEMORY = (

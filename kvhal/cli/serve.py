@@ -46,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     port = ports.port_of(settings.server)
     if port and arguments.group is not None:
         raise SetupError("--group cannot share a port's socket, whose folder is private; give --server")
-    from kvhal.service.server import Sidecar
-    from kvhal.service.status import StatusServer
+    from kvhal.sidecar.server import Sidecar
+    from kvhal.sidecar.status import StatusServer
 
     show_logs("INFO")
     with contextlib.ExitStack() as stack:

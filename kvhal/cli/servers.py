@@ -3,9 +3,9 @@
 import argparse
 import os
 
+from kvhal.admin.text import flag
+from kvhal.admin.verify.client import KEY_VARIABLE, Client
 from kvhal.config import values
-from kvhal.diagnosis.client import KEY_VARIABLE, Client
-from kvhal.diagnosis.text import flag
 from kvhal.errors import SetupError
 
 

@@ -9,12 +9,12 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
+from kvhal.admin.size.architectures import DTYPE_BYTES, KV_DTYPE_BYTES, MODEL_TYPES, describe
+from kvhal.admin.size.footprint import footprint
+from kvhal.admin.size.model_file import read_config
+from kvhal.admin.text import flag, printable, prompt_tokens
 from kvhal.config import Settings, load_settings, values
 from kvhal.config.values import format_size
-from kvhal.diagnosis.architectures import DTYPE_BYTES, KV_DTYPE_BYTES, MODEL_TYPES, describe
-from kvhal.diagnosis.footprint import footprint
-from kvhal.diagnosis.model_file import read_config
-from kvhal.diagnosis.text import flag, printable, prompt_tokens
 from kvhal.engine.sizing import available_host_bytes, pool_size
 from kvhal.errors import SetupError
 

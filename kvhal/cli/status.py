@@ -13,6 +13,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 
+from kvhal.admin.diagnostics import findings, hit_rates
 from kvhal.cli.upkeep import (
     add_common_arguments,
     count_of,
@@ -25,9 +26,8 @@ from kvhal.cli.upkeep import (
 from kvhal.config import values
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
-from kvhal.service.control import Namespace, Surveyed, TierState
-from kvhal.service.findings import findings, hit_rates
-from kvhal.service.target import SIDECAR, Target
+from kvhal.sidecar.control import Namespace, Surveyed, TierState
+from kvhal.sidecar.target import SIDECAR, Target
 
 # A watch rests for at least this many times as long as it looked, so that it never keeps a tier busy.
 _REST_TO_LOOK = 4

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from kvhal.config import Settings, load_settings
 from kvhal.errors import SetupError
-from kvhal.service.control import Working
-from kvhal.service.target import Target
-from kvhal.tiers.record import VERSION
+from kvhal.format.record import VERSION
+from kvhal.sidecar.control import Working
+from kvhal.sidecar.target import Target
 
 _PLACES = {
     "server": "a sidecar's socket",

@@ -7,11 +7,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvhal.admin.text import flag, printable, prompt_tokens
+from kvhal.admin.verify.trial import Report, Trial
+from kvhal.admin.verify.verdicts import Outcome
 from kvhal.cli import servers
 from kvhal.config import values
-from kvhal.diagnosis.text import flag, printable, prompt_tokens
-from kvhal.diagnosis.trial import Report, Trial
-from kvhal.diagnosis.verdicts import Outcome
 
 _STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_TESTED: "yellow"}
 

@@ -11,13 +11,13 @@ import torch
 from transformers import Cache as ModelCache
 from transformers import DynamicCache
 
-from kvhal.cache import Cache
 from kvhal.connectors.model_config import plain, rope_types
+from kvhal.engine.cache import Cache
 from kvhal.engine.fingerprint import fingerprint
 from kvhal.engine.group import Group
-from kvhal.engine.keys import Prompt, canonical
 from kvhal.engine.shard import Result, Shard
 from kvhal.errors import SetupError
+from kvhal.format.keys import Prompt, canonical
 from kvhal.hal import device_of
 
 __all__ = ["PromptCache"]

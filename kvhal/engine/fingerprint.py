@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from kvhal.engine.keys import canonical
 from kvhal.errors import SetupError
+from kvhal.format.keys import canonical
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")

@@ -1,4 +1,4 @@
-"""Where a cache's records live: in this process or, through `kvhal.service`, in a sidecar."""
+"""Where a cache's records live: in this process or, through `kvhal.sidecar`, in a sidecar."""
 
 import contextlib
 import logging
@@ -12,11 +12,11 @@ from kvhal.config import Settings
 from kvhal.config.values import format_size
 from kvhal.engine.mover import LocalMover, Mover
 from kvhal.engine.sizing import available_host_bytes, pool_size
-from kvhal.engine.space import Space
 from kvhal.engine.storage import Storage
 from kvhal.engine.transfer import Job
 from kvhal.engine.visit import LocalVisit, Visit
 from kvhal.errors import SetupError
+from kvhal.format.space import KeySpace
 from kvhal.hal import SKIP, Copier, CopyPlan, Device, Direction, Event, HostMemory, PageTable, Stream
 from kvhal.stats import Stats
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Attachment:
     """One shard's groups: their records, and their device memory."""
 
-    spaces: Sequence[Space]
+    spaces: Sequence[KeySpace]
     tables: Sequence[PageTable]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvhal.engine.space import Space
+from kvhal.format.space import KeySpace
 
 MEMORY = "memory"
 # Batches grow, so that a miss costs one small question and a long hit a few large ones.
@@ -58,10 +58,10 @@ def locate(keys: Sequence[bytes], in_memory: Iterable[bool], lower: Sequence[Loc
     return places
 
 
-def find_hit(holders: Sequence[tuple[Space, Locate]], hashes: Sequence[bytes], start_token: int) -> Hit:
+def find_hit(holders: Sequence[tuple[KeySpace, Locate]], hashes: Sequence[bytes], start_token: int) -> Hit:
     """The longest hit beyond `start_token`, given that the device holds what resuming there takes."""
     first, end = start_token // holders[0][0].chunk_tokens, len(hashes)
-    found: list[tuple[Space, list[str | None]]] = []
+    found: list[tuple[KeySpace, list[str | None]]] = []
     # Groups that need every chunk go first: their first miss bounds what the others are asked.
     for space, where in sorted(holders, key=lambda holder: holder[0].window_tokens is not None):
         places: list[str | None] = []

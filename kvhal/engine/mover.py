@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvhal.engine.lookup import MEMORY
-from kvhal.engine.space import Move
+from kvhal.format.record import HEADER_BYTES
+from kvhal.format.space import Move
 from kvhal.hal import (
     Copier,
     CopyPlan,
@@ -19,7 +20,6 @@ from kvhal.hal import (
     Stream,
     WaitTimeoutError,
 )
-from kvhal.tiers.record import HEADER_BYTES
 
 log = logging.getLogger(__name__)
 

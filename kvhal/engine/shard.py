@@ -14,11 +14,11 @@ import torch
 
 from kvhal.config.values import format_size
 from kvhal.engine.home import Attachment
-from kvhal.engine.keys import Prompt, chunk_hashes
 from kvhal.engine.lookup import MEMORY, find_hit, tokens_by_tier
 from kvhal.engine.runtime import Runtime
-from kvhal.engine.space import Move, restore_moves
 from kvhal.engine.transfer import Job, Outcome
+from kvhal.format.keys import Prompt, chunk_hashes
+from kvhal.format.space import Move, restore_moves
 from kvhal.hal import SKIP, Event
 
 log = logging.getLogger(__name__)

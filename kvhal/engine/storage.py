@@ -11,9 +11,9 @@ from typing import NamedTuple
 from kvhal.config import Settings
 from kvhal.engine.lookup import MEMORY, locate
 from kvhal.engine.pool import Entry, Pool
-from kvhal.engine.space import Space
+from kvhal.format import record
+from kvhal.format.space import KeySpace
 from kvhal.stats import Stats
-from kvhal.tiers import record
 from kvhal.tiers.guard import GuardedTier, TierDownError, open_tiers
 from kvhal.tiers.tier import Recency
 
@@ -26,7 +26,7 @@ _MOST_QUEUED_CHORES = 4096
 class Item(NamedTuple):
     """One record, as one request uses it."""
 
-    space: Space
+    space: KeySpace
     key: bytes
     recency: Recency
 

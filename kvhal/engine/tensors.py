@@ -16,12 +16,12 @@ import torch
 
 from kvhal.config import load_settings
 from kvhal.config.values import format_size
-from kvhal.engine.keys import canonical
-from kvhal.engine.space import Space
 from kvhal.errors import SetupError
+from kvhal.format import record
+from kvhal.format.keys import canonical
+from kvhal.format.space import KeySpace
 from kvhal.hal import Device, device_of, open_device
 from kvhal.stats import Stats
-from kvhal.tiers import record
 from kvhal.tiers.guard import GuardedTier, open_tiers
 from kvhal.tiers.tier import Recency, Tier
 
@@ -64,7 +64,7 @@ class TensorStore:
         if not self._tiers:
             raise SetupError("a TensorStore has nowhere to keep tensors; set disk_path or remote_url")
         self._labels = {"model": "tensors", "namespace": self._settings.namespace[:_LONGEST_LABEL]}
-        self._space = Space.digest_of({"tensors": self._settings.namespace})
+        self._space = KeySpace.digest_of({"tensors": self._settings.namespace})
         self._closed = False
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)

@@ -14,8 +14,8 @@ from itertools import islice
 
 from kvhal.engine.lookup import MEMORY
 from kvhal.engine.mover import Copying, Mover, Placed
-from kvhal.engine.space import Move, Space
 from kvhal.engine.visit import Place, UnreachableError, Visit
+from kvhal.format.space import KeySpace, Move
 from kvhal.hal import SKIP, Direction, HalError
 from kvhal.tiers.guard import READS_AT_ONCE
 
@@ -61,7 +61,7 @@ class Transfer:
     """One job's run."""
 
     job: Job
-    spaces: Sequence[Space]
+    spaces: Sequence[KeySpace]
     visit: Visit
     mover: Mover
     timeout_s: float

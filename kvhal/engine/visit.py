@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from kvhal.engine.lookup import MEMORY
 from kvhal.engine.pool import Entry
-from kvhal.engine.space import Space
 from kvhal.engine.storage import Item, Storage
+from kvhal.format.space import KeySpace
 from kvhal.tiers.tier import Recency
 
 Place = tuple[int, int]
@@ -76,7 +76,7 @@ class Visit(ABC):
 
 class LocalVisit(Visit):
     def __init__(
-        self, storage: Storage, spaces: Sequence[Space], hashes: Sequence[bytes], stamp_ns: int
+        self, storage: Storage, spaces: Sequence[KeySpace], hashes: Sequence[bytes], stamp_ns: int
     ) -> None:
         self.pool_bytes = storage.pool.size_bytes
         self._storage = storage

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from kvhal.tiers.record import HEADER_BYTES, KEY_BYTES
+from kvhal.format.record import HEADER_BYTES, KEY_BYTES
 from kvhal.tiers.tier import Recency, Tier
 
 _SMALL_BYTES = 2 * HEADER_BYTES

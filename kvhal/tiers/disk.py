@@ -19,8 +19,8 @@ from pathlib import Path
 
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
+from kvhal.format.record import KEY_BYTES, VERSION
 from kvhal.tiers import ledger
-from kvhal.tiers.record import KEY_BYTES, VERSION
 from kvhal.tiers.tier import Recency, Tier
 
 log = logging.getLogger(__name__)

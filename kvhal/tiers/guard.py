@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from kvhal.config import Settings
 from kvhal.errors import SetupError
+from kvhal.format.record import KEY_BYTES
 from kvhal.stats import Stats
 from kvhal.tiers.disk import DiskTier
-from kvhal.tiers.record import KEY_BYTES
 from kvhal.tiers.registry import open_remote
 from kvhal.tiers.striped import StripedTier
 from kvhal.tiers.tier import Recency, Tier

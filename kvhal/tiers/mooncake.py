@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
+from kvhal.format.record import VERSION
 from kvhal.tiers.mooncake_config import read_config
-from kvhal.tiers.record import VERSION
 from kvhal.tiers.registry import import_client
 from kvhal.tiers.tier import Recency, Tier
 

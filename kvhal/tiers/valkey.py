@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kvhal.config.remote_url import RemoteUrl
-from kvhal.tiers.record import KEY_BYTES, VERSION
+from kvhal.format.record import KEY_BYTES, VERSION
 from kvhal.tiers.registry import import_client
 from kvhal.tiers.tier import Recency, Tier
 from kvhal.tiers.valkey_direct import Address, DirectReader

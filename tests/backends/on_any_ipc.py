@@ -11,7 +11,7 @@ import pytest
 from kvhal.hal import DeviceError, EventHandle, MemoryHandle, WaitTimeoutError
 from tests.backends.exporter import DATA
 from tests.engine.rig import Rig, tokens_of
-from tests.service.sidecar import SidecarProcess
+from tests.sidecar.sidecar import SidecarProcess
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 from kvhal.cli import main
 from kvhal.hal import open_device
 from tests.engine.rig import Rig, tokens_of
-from tests.service.sidecar import SidecarProcess
+from tests.sidecar.sidecar import SidecarProcess
 from tests.stores.servers import Valkey
 
 _LISTEN = "0A"

@@ -5,9 +5,9 @@ import threading
 
 from kvhal.engine.pool import Pool
 from kvhal.engine.shard import Shard
-from kvhal.service.client import SidecarHome
-from kvhal.service.wire import Wire
-from kvhal.tiers import record
+from kvhal.format import record
+from kvhal.sidecar.client import SidecarHome
+from kvhal.sidecar.wire import Wire
 from tests.chaos import faults
 
 FAULTS = (faults.disk_corrupted, faults.sidecar_stopped, faults.sidecar_killed)

@@ -11,7 +11,7 @@ from kvhal.tiers import ledger
 from kvhal.tiers.disk import DiskTier
 from tests.cli.upkeep import PROMPT, column, fill, hang, kvhal, on_a_terminal  # noqa: F401
 from tests.engine.rig import RECORD_BYTES, WAIT_S, Layers, eventually, records_in, tokens_of
-from tests.service.conftest import cpu, folder, one_torch_thread, open_rig, open_sidecar  # noqa: F401
+from tests.sidecar.conftest import cpu, folder, one_torch_thread, open_rig, open_sidecar  # noqa: F401
 
 
 @pytest.fixture

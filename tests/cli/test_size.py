@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from kvhal.admin.size.architectures import MODEL_TYPES
 from kvhal.cli import main
-from kvhal.diagnosis.architectures import MODEL_TYPES
 
 PAGE = Path(__file__).parents[2] / "docs/sizing.md"
 QWEN3_8B = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "head_dim": 128}

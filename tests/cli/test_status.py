@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from kvhal.cli import upkeep
-from kvhal.engine.keys import Prompt
+from kvhal.format.keys import Prompt
 from kvhal.tiers.disk import DiskTier
 from tests.cli.upkeep import (  # noqa: F401
     PROMPT,
@@ -28,7 +28,7 @@ from tests.cli.upkeep import (  # noqa: F401
     reasons,
 )
 from tests.engine.rig import RECORD_BYTES, Layers, eventually, records_in, tokens_of
-from tests.service.conftest import cpu, folder, one_torch_thread, open_rig, open_sidecar  # noqa: F401
+from tests.sidecar.conftest import cpu, folder, one_torch_thread, open_rig, open_sidecar  # noqa: F401
 
 PAGE = Path(__file__).parents[2] / "docs/operating.md"
 
@@ -194,7 +194,7 @@ def test_a_hung_tier_shows_progress_and_is_given_up(
     if through_sidecar:
         open_sidecar(disk_path=folder, timeout="600ms")
     monkeypatch.setattr(upkeep, "_PLAIN_PROGRESS_S", 0)
-    monkeypatch.setattr("kvhal.service.upkeep._ANSWER_S", 0.02)
+    monkeypatch.setattr("kvhal.sidecar.upkeep._ANSWER_S", 0.02)
     hang("head")
     place = ("--server", folder / "socket") if through_sidecar else ("--disk-path", folder, "--timeout=600ms")
     text = kvhal("status", *place, code=1)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
+from kvhal.admin.verify import trial, verdicts
+from kvhal.admin.verify.answers import Step, compare
+from kvhal.admin.verify.figures import Figures, Span
 from kvhal.cli import main
-from kvhal.diagnosis import trial, verdicts
-from kvhal.diagnosis.answers import Step, compare
-from kvhal.diagnosis.figures import Figures, Span
 
 PLAIN_VLLM = 'vllm:request_success_total{engine="0"} 0\n'
 WITH_KVHAL = """

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvhal.engine import runtime
-from kvhal.tiers import guard, record
+from kvhal.format import record
+from kvhal.tiers import guard
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Rig, eventually, records_in, tokens_of

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvhal import Media, Prompt
-from kvhal.engine.keys import chunk_hashes
+from kvhal.format.keys import chunk_hashes
 
 words = st.text(max_size=4)
 media = st.builds(Media, st.integers(0, 40), st.integers(1, 9), words)
@@ -46,7 +46,7 @@ def test_salt_and_adapter_never_run_together(text, first, second):
 
 def test_keys_are_the_same_under_any_hash_seed():
     program = (
-        "from kvhal import Media, Prompt; from kvhal.engine.keys import chunk_hashes\n"
+        "from kvhal import Media, Prompt; from kvhal.format.keys import chunk_hashes\n"
         "media = list({Media(1, 2, name) for name in 'abcdef'})\n"
         "print(chunk_hashes(Prompt(range(8), 'salt', 'adapter', media), 4)[-1].hex())"
     )

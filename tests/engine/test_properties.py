@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kvhal.engine.allocator import Allocator
 from kvhal.engine.lookup import find_hit
 from kvhal.engine.pool import Pool
-from kvhal.engine.space import Space
+from kvhal.format.space import KeySpace
 from kvhal.tiers.tier import Recency
 
 SIZE = 24
@@ -97,7 +97,7 @@ def test_a_hit_is_the_longest_from_which_every_group_can_resume(chance):
         window = chance.choice([None, None, 1, 4, 5, 11])
         weights = [chance.choice([0, 1, 30 if window else 3]), 40, 20]
         places = chance.choices([None, "memory", "disk"], weights, k=chunks)
-        groups.append((Space(bytes([number]), b"", chunk_tokens, 1, window, 1), places))
+        groups.append((KeySpace(bytes([number]), b"", chunk_tokens, 1, window, 1), places))
 
     def needed(end):
         return [

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from kvhal import Cache, Group, Media, Prompt, fingerprint
-from kvhal.engine.keys import chunk_hashes
+from kvhal.format.keys import chunk_hashes
 from tests.engine.rig import records_in
 
 STORED = Path(__file__).with_name("stored")

@@ -14,10 +14,10 @@ import msgspec
 
 from kvhal.config import load_settings
 from kvhal.hal import open_device
-from kvhal.service import protocol as p
-from kvhal.service import wire
-from kvhal.service.server import Sidecar
-from kvhal.service.target import Target
+from kvhal.sidecar import protocol as p
+from kvhal.sidecar import wire
+from kvhal.sidecar.server import Sidecar
+from kvhal.sidecar.target import Target
 from tests.engine.rig import RECORD_BYTES, Rig, tokens_of
 
 POOL_BYTES = 8 * RECORD_BYTES

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import xxhash
 
-from kvhal.engine.space import Space
+from kvhal.admin.inventory import Progress, list_tier
+from kvhal.admin.namespaces import namespaces_in
 from kvhal.engine.storage import Storage
 from kvhal.engine.visit import LocalVisit
-from kvhal.service.control import Surveyed
-from kvhal.service.inventory import Progress, list_tier
-from kvhal.service.namespaces import namespaces_in
-from kvhal.service.wire import encode
+from kvhal.format import record
+from kvhal.format.space import KeySpace
+from kvhal.sidecar.control import Surveyed
+from kvhal.sidecar.wire import encode
 from kvhal.stats import Stats
-from kvhal.tiers import record
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.guard import GuardedTier
 from kvhal.tiers.tier import Recency, Tier
@@ -29,7 +29,7 @@ RESEAL, ON_DISK, LEDGER_TOO = 1, 2, 4
 FLIP, CUT, INSERT, FILL, MOVE = range(5)
 EDIT = struct.Struct("<BHB")  # kind, position, value
 WORDS = rb'{"chunk_tokens":16,"dtypes":["float16"],"model":"fuzz \ud83d\ude00","namespace":"","shard":"0"}'
-SPACE = Space(bytes(range(16)), WORDS, 16, 4, None, 300)
+SPACE = KeySpace(bytes(range(16)), WORDS, 16, 4, None, 300)
 HASH = bytes(range(100, 132))
 KEY = SPACE.key(HASH)
 WAIT_S = 60

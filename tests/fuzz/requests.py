@@ -17,13 +17,13 @@ import msgspec
 from kvhal import workers
 from kvhal.config import Settings
 from kvhal.engine.storage import Storage
+from kvhal.format import record
 from kvhal.hal import Capability, DeviceError, EventHandle, MemoryHandle, State
-from kvhal.service import protocol as p
-from kvhal.service import session, shares
-from kvhal.service.server import serve_connection
-from kvhal.service.wire import Wire
+from kvhal.sidecar import protocol as p
+from kvhal.sidecar import session, shares
+from kvhal.sidecar.server import serve_connection
+from kvhal.sidecar.wire import Wire
 from kvhal.stats import Stats
-from kvhal.tiers import record
 from kvhal.tiers.guard import GuardedTier
 from kvhal_backends.sim import SimDevice
 from tests.fuzz.conversations import POOL_BYTES, record_conversations, stream_of

@@ -6,7 +6,7 @@ import random
 import msgspec
 import pytest
 
-from kvhal.service import protocol as p
+from kvhal.sidecar import protocol as p
 from tests.engine.conftest import one_torch_thread  # noqa: F401
 from tests.fuzz.conversations import POOL_BYTES, PROMPT, RUN, Mutator, stream_of
 from tests.fuzz.records import Records

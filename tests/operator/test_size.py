@@ -17,11 +17,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from kvhal.cache import Cache
 from kvhal.cli import main
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.connector import _fit_chunks
+from kvhal.engine.cache import Cache
 from kvhal.hal import open_device
 from tests.connectors.vllm.server import VARIABLES
 from tests.connectors.vllm_models import models, planning

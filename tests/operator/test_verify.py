@@ -11,8 +11,8 @@ import threading
 
 import pytest
 
+from kvhal.admin.verify import trial
 from kvhal.cli import main
-from kvhal.diagnosis import trial
 from tests.connectors.vllm.server import Server, connector, eventually
 from tests.connectors.vllm_models import models
 from tests.connectors.vllm_models.records import records_of

@@ -15,7 +15,7 @@ def watch(*packages, **variables):
 
 def test_importing_starts_no_thread_and_touches_no_device():
     seen = watch("kvhal", "kvhal_backends", "kvhal_kernels")
-    assert {"kvhal.cache", "kvhal_backends.ascend", "kvhal_kernels.native"} <= set(seen["imported"])
+    assert {"kvhal.engine.cache", "kvhal_backends.ascend", "kvhal_kernels.native"} <= set(seen["imported"])
     assert seen["effects"] == []
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kvhal.diagnosis.answers import Step
-from kvhal.diagnosis.figures import Figures, Span
+from kvhal.admin.verify.answers import Step
+from kvhal.admin.verify.figures import Figures, Span
 
 CI = Path(__file__).parents[2] / "ci"
 ANSWER = [Step("a", {"a": -1.0, "b": -2.0})]

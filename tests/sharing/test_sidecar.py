@@ -5,8 +5,8 @@ import pytest
 from tests.connectors.vllm.server import connector
 from tests.connectors.vllm_models import models
 from tests.connectors.vllm_models.engine import Engine, beside_plain_copy, new_prompt
-from tests.service.sidecar import SidecarProcess
 from tests.sharing.pair import HIT, await_sharing, pair, require_cold_answer, require_hit, stored_by
+from tests.sidecar.sidecar import SidecarProcess
 
 
 @pytest.fixture

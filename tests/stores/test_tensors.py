@@ -4,7 +4,7 @@ import torch
 
 from kvhal import TensorStore
 from kvhal.engine.tensors import _DTYPES
-from kvhal.tiers import record
+from kvhal.format import record
 from tests.engine.rig import records_in
 from tests.stores.servers import Valkey
 

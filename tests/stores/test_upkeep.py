@@ -11,7 +11,7 @@ import pytest
 from kvhal.hal import open_device
 from tests.cli.upkeep import PROMPT, column, fill, kvhal  # noqa: F401
 from tests.engine.rig import RECORD_BYTES, Rig, records_in
-from tests.service.conftest import folder, open_sidecar  # noqa: F401
+from tests.sidecar.conftest import folder, open_sidecar  # noqa: F401
 from tests.stores.servers import Mooncake, Valkey, in_own_network
 
 PASSWORD = "never-shown"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvhal.tiers import record
+from kvhal.format import record
 
 KEY = bytes(range(record.KEY_BYTES))
 

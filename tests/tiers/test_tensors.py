@@ -8,8 +8,8 @@ import torch
 
 from kvhal import SetupError, TensorStore
 from kvhal.engine.tensors import _DTYPES
+from kvhal.format import record
 from kvhal.hal import open_device
-from kvhal.tiers import record
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import eventually, records_in
 

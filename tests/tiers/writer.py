@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from kvhal.tiers import record
+from kvhal.format import record
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.tier import Recency
 

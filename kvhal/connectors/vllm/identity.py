@@ -17,8 +17,8 @@ from kvhal.config import Settings
 from kvhal.connectors.model_config import plain, rope_may_depend_on_length
 from kvhal.connectors.vllm.versions import GroupInfo, installed_version
 from kvhal.engine.fingerprint import fingerprint
-from kvhal.engine.keys import canonical
 from kvhal.errors import SetupError
+from kvhal.format.keys import canonical
 from kvhal.hal import Device
 from kvhal.sparse import VERSION as SPARSE_VERSION
 

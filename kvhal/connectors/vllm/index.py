@@ -8,8 +8,8 @@ from functools import partial
 from kvhal.config import Settings
 from kvhal.connectors.vllm.messages import Hello, RankReport
 from kvhal.engine.lookup import MEMORY, Directory, Hit, Locate, find_hit, locate
-from kvhal.engine.space import Space
-from kvhal.service.directory import SidecarDirectory
+from kvhal.format.space import KeySpace
+from kvhal.sidecar.directory import SidecarDirectory
 from kvhal.stats import Stats
 from kvhal.tiers.guard import open_tiers
 
@@ -55,7 +55,7 @@ class Index:
             if tier == MEMORY:
                 (memory.add if held else memory.discard)(key)
 
-    def space(self, group: int) -> Space:
+    def space(self, group: int) -> KeySpace:
         """Any rank's: they agree on which tokens and blocks a record covers."""
         return next(hello.spaces[group] for hello in self.hellos.values() if group in hello.spaces)
 
@@ -85,8 +85,8 @@ class Index:
         near = {rank for rank, hello in self.hellos.items() if hello.host == self._host} or set(self.hellos)
         unseen = next((tier.name for tier in tiers if tier.host_local), None)
         seen_groups = {group for rank in near for group in self.hellos[rank].spaces}
-        memories: dict[Space, list[set[bytes]]] = {}
-        assumed: list[tuple[Space, Locate]] = []
+        memories: dict[KeySpace, list[set[bytes]]] = {}
+        assumed: list[tuple[KeySpace, Locate]] = []
         for rank, hello in self.hellos.items():
             for group, space in hello.spaces.items():
                 if unseen is None or rank in near or group not in seen_groups:

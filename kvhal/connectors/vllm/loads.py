@@ -12,8 +12,8 @@ from kvhal.connectors.vllm.search import Tracked
 from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
 from kvhal.engine.lookup import MEMORY, Hit, tokens_by_tier
 from kvhal.engine.shard import Result, Stamps
-from kvhal.engine.space import restore_moves
 from kvhal.engine.transfer import Job
+from kvhal.format.space import restore_moves
 from kvhal.hal import SKIP
 
 log = logging.getLogger(__name__)

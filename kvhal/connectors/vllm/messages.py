@@ -8,8 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 
 from kvhal.config.sparse import Sparse
 from kvhal.engine.shard import Result
-from kvhal.engine.space import Space
 from kvhal.engine.transfer import Job
+from kvhal.format.space import KeySpace
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Hello:
     """What only a worker knows."""
 
     host: str
-    spaces: dict[int, Space]
+    spaces: dict[int, KeySpace]
     """By group. A pipeline stage may lack some."""
     beside_other_connectors: bool
     sparse: Sparse | None = None

@@ -6,8 +6,8 @@ from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.search import Searcher, Tracked
 from kvhal.engine.lookup import Hit
 from kvhal.engine.shard import Stamps
-from kvhal.engine.space import Move
 from kvhal.engine.transfer import Job
+from kvhal.format.space import Move
 
 # What is fetched for requests that still wait may fill this share of the pool; more would evict itself.
 _POOL_SHARE = 4

@@ -14,8 +14,8 @@ import torch
 from kvhal.connectors.model_config import plain
 from kvhal.connectors.vllm.identity import local_folder
 from kvhal.engine.fingerprint import fingerprint, weight_files
-from kvhal.engine.keys import Media, Prompt, canonical
 from kvhal.errors import SetupError
+from kvhal.format.keys import Media, Prompt, canonical
 
 log = logging.getLogger(__name__)
 

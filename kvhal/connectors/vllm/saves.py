@@ -10,8 +10,8 @@ from kvhal.connectors.vllm.messages import Save
 from kvhal.connectors.vllm.search import Tracked
 from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
 from kvhal.engine.shard import Result, Stamps
-from kvhal.engine.space import Move
 from kvhal.engine.transfer import Job
+from kvhal.format.space import Move
 from kvhal.stats import Stats
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.prompts import Describer
-from kvhal.engine.keys import Prompt, chunk_hashes
 from kvhal.engine.lookup import Hit
+from kvhal.format.keys import Prompt, chunk_hashes
 from kvhal.workers import Workers
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from kvhal.cache import Cache
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.identity import model_identity, shard_name
 from kvhal.connectors.vllm.layouts import build_group
 from kvhal.connectors.vllm.messages import Hello, Load, Orders, RankReport, Reports
+from kvhal.engine.cache import Cache
 from kvhal.engine.shard import Result
 from kvhal.engine.transfer import Job
 from kvhal.errors import SetupError

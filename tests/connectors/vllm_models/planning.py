@@ -7,9 +7,9 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from kvhal.cache import Cache
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.layouts import build_group
+from kvhal.engine.cache import Cache
 from kvhal.hal import device_of
 
 RELEASE = tuple(map(int, versions.installed_version().split(".")[:2]))

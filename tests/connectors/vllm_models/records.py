@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvhal.engine.keys import Prompt, chunk_hashes
-from kvhal.tiers import record
+from kvhal.format import record
+from kvhal.format.keys import Prompt, chunk_hashes
 
 
 @dataclass(frozen=True)

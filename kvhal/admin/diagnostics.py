@@ -1,0 +1,99 @@
+"""Says in words, from a survey, how well the cache hits and why it misses."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from kvhal.sidecar.control import Surveyed
+
+
+class Finding(NamedTuple):
+    reason: str
+    text: str
+
+
+_FAILURES = {
+    "missing": "the record was evicted or cleared between the look-up and the load",
+    "corrupt": "a record failed its checksum; run kvhal status --check",
+    "timeout": "a tier did not answer within timeout",
+    "tier_error": "a tier failed; the sidecar's log has the cause",
+    "no_room": "memory had no slot to spare; raise memory_size, or add a lower tier",
+    "device_error": "a copy failed; the engine's log has the cause",
+}
+_COUNTED = {
+    "failed_restores": "Hits that stopped short: {count:,}, because {failure}.",
+    "dropped_tokens": "Tokens not stored: {count:,}, because {failure}.",
+    "corrupt_records": "Records in the {label} tier that failed their checksum: {count:,}.",
+    "unwritten_records": "Records that a full, slow or failing {label} tier did not get: {count:,}.",
+    "tier_errors": "Operations on the {label} tier that failed or timed out: {count:,}.",
+}
+
+
+def by_label(figures: Mapping[str, int], name: str) -> dict[str, int]:
+    return {full.partition(".")[2]: count for full, count in figures.items() if full.startswith(f"{name}.")}
+
+
+def hit_rates(figures: Mapping[str, int]) -> dict[str, float] | None:
+    """Of the tokens that ranks restored or computed and offered, the share that each tier served.
+
+    `looked_up_tokens` would not do: under vLLM only the scheduler knows it, and it does not report here.
+    """
+    restored = by_label(figures, "restored_tokens")
+    computed = figures.get("stored_tokens", 0) + sum(by_label(figures, "dropped_tokens").values())
+    total = sum(restored.values()) + computed
+    return {tier: count / total for tier, count in restored.items()} if total else None
+
+
+def findings(survey: Surveyed) -> Iterator[Finding]:
+    """Problems of the tiers are in the survey itself."""
+    if survey.figures is not None:
+        yield from _from_figures(Counter(survey.figures), bool(survey.engines))
+    elif all(tier.records == 0 and tier.problem is None for tier in survey.tiers):
+        yield Finding(
+            "nothing_stored",
+            "Nothing is stored here. Check that the engine has these same settings, that its kv_role is not "
+            "kv_consumer, and that prompts are longer than chunk_tokens.",
+        )
+    versions: dict[str, set[tuple[str, str, int]]] = {}
+    for row in survey.namespaces:
+        if row.model is not None:
+            versions.setdefault(row.model, set()).add((row.fingerprint, row.namespace, row.chunk_tokens))
+    for model, found in versions.items():
+        if len(found) > 1:
+            yield Finding(
+                "another_namespace",
+                f"{model} is stored in {len(found)} forms that share nothing: its weights, its engine's "
+                "version or settings, namespace or chunk_tokens differ.",
+            )
+
+
+def _from_figures(figures: Counter[str], has_engines: bool) -> Iterator[Finding]:
+    restored, look_ups = sum(by_label(figures, "restored_tokens").values()), figures["look_ups"]
+    if not has_engines:
+        yield Finding(
+            "no_engine", "No engine is connected. An engine's server setting must name this socket."
+        )
+    elif not (look_ups or restored or figures["stored_tokens"] or by_label(figures, "dropped_tokens")):
+        yield Finding("short_prompts", "No prompt longer than one chunk (chunk_tokens) has arrived.")
+    if look_ups and not (figures["stored_tokens"] or restored):
+        yield Finding(
+            "nothing_stored",
+            "Prompts are looked up, but none has been stored. An engine whose kv_role is kv_consumer stores "
+            "nothing.",
+        )
+    if count := figures["missed_look_ups.evicted"]:
+        yield Finding(
+            "evicted",
+            f"Look-ups that ended at an evicted record: {count:,} of {look_ups:,}. Raise memory_size or "
+            "disk_size, or add a lower tier.",
+        )
+    if count := figures["missed_look_ups.not_stored"]:
+        yield Finding(
+            "not_stored",
+            f"Look-ups that ended at text not stored before: {count:,} of {look_ups:,}. That is normal for "
+            "new prompts; a hit needs the same tokens from the very first.",
+        )
+    for name, sentence in _COUNTED.items():
+        for label, count in by_label(figures, name).items():
+            failure = _FAILURES.get(label, f"of {label}")
+            yield Finding(f"{name}.{label}", sentence.format(count=count, label=label, failure=failure))

@@ -1,0 +1,1 @@
+"""`kvhal size`: works out how much room the prompts of a model take."""

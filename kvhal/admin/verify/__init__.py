@@ -1,0 +1,1 @@
+"""`kvhal verify`: checks that a running vLLM server stores prompts and restores them."""

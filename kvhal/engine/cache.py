@@ -1,0 +1,130 @@
+"""The cache: host memory and the tiers below it, in this process or a sidecar, for the KV of one device."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, cast
+
+from kvhal.config import Settings, load_settings
+from kvhal.engine.group import Group
+from kvhal.engine.home import Attachment, LocalHome
+from kvhal.engine.runtime import Runtime
+from kvhal.engine.shard import Shard, Stamps
+from kvhal.errors import SetupError
+from kvhal.format.keys import canonical
+from kvhal.format.space import KeySpace
+from kvhal.hal import Device, open_device
+from kvhal.sidecar.client import SidecarHome
+from kvhal.sidecar.control import LONGEST_MODEL_NAME
+
+# Even with every character escaped, a record's header holds the description.
+_LONGEST_NAME = LONGEST_MODEL_NAME
+_LONGEST_LAYOUT = 80
+
+
+class Cache:
+    """`settings` are those of docs/settings.md, and win over the file and the environment."""
+
+    def __init__(self, device: Device | None = None, **settings: object) -> None:
+        if device is not None and not isinstance(device, Device):
+            raise SetupError(f"the device is {device!r}; give one from kvhal.hal.device_of or open_device")
+        loaded = load_settings(settings)
+        self._start(device or open_device(loaded.platform), loaded, 1)
+
+    @classmethod
+    def for_rank(cls, device: Device, settings: Settings, ranks_on_host: int) -> "Cache":
+        """For connectors: one of several ranks that divide `memory_size` between them."""
+        cache = cls.__new__(cls)
+        cache._start(device, settings, ranks_on_host)
+        return cache
+
+    def _start(self, device: Device, settings: Settings, ranks_on_host: int) -> None:
+        if settings.server is None:
+            self.runtime = Runtime(LocalHome(device, settings, ranks_on_host))
+        else:
+            self.runtime = Runtime(SidecarHome(device, settings, settings.server))
+        self._stamps = Stamps()
+
+    def attach(
+        self, groups: Group | Sequence[Group], *, model: str, shard: str = "", name: str = ""
+    ) -> Shard:
+        """Make the groups' memory the source and target of stores and restores.
+
+        `model` must change whenever the same tokens would give other bytes: see `fingerprint`. `shard` says
+        which part of the KV this rank holds; ranks that hold the same bytes give the same one. `name` is only
+        a label, for people who inspect the records.
+        """
+        self.runtime.require_open()
+        groups = [groups] if isinstance(groups, Group) else groups
+        if not (isinstance(groups, Sequence) and groups and all(isinstance(one, Group) for one in groups)):
+            raise SetupError("attach takes a Group, or a list of them; wrap the KV tensors in one")
+        for what, text in (("model", model), ("shard", shard), ("name", name)):
+            if not isinstance(text, str):
+                raise SetupError(f"{what} is {text!r}; give text")
+        if not model:
+            raise SetupError("model is empty, so any two models would share entries; give its fingerprint")
+        device, settings = self.runtime.device, self.runtime.settings
+        if not all(device.owns(pages.memory) for group in groups for pages in group.table.pages):
+            raise SetupError(
+                f"the KV tensors are not in the memory of {device}; open the cache with "
+                "Cache(kvhal.hal.device_of(tensor))"
+            )
+        unit = math.lcm(*(group.block_tokens for group in groups))
+        chunk_tokens = -(-settings.chunk_tokens // unit) * unit
+        spaces = []
+        for index, group in enumerate(groups):
+            identity: dict[str, object] = {
+                "model": model,
+                "namespace": settings.namespace,
+                "shard": shard,
+                "group": index,
+                "groups": len(groups),
+                "chunk_tokens": chunk_tokens,
+                "layout": group.layout,
+            }
+            words: dict[str, object] = {
+                "model": (name or model)[-_LONGEST_NAME:],
+                "fingerprint": hashlib.sha256(canonical(model)).hexdigest()[:8],
+                "layout": _layout_in_words(group)[:_LONGEST_LAYOUT],
+                "shard": shard[:_LONGEST_NAME],
+                "group": index,
+                "namespace": settings.namespace[:_LONGEST_NAME],
+                "dtypes": group.dtypes[:8],
+                "chunk_tokens": chunk_tokens,
+                "block_tokens": group.block_tokens,
+            }
+            shape = (chunk_tokens, group.block_tokens, group.window_tokens, group.table.block_bytes)
+            spaces.append(KeySpace(KeySpace.digest_of(identity), canonical(words), *shape))
+        attachment = Attachment(spaces, [group.table for group in groups])
+        self.runtime.home.attach(attachment)
+        return Shard(self.runtime, attachment, self._stamps)
+
+    def stats(self) -> Counter[str]:
+        """Counts since the start, and the pool's use now. docs/metrics.md lists them."""
+        return self.runtime.home.figures()
+
+    def flush(self) -> bool:
+        """Wait until every store has reached the lower tiers or been dropped. False if they stalled."""
+        return self.runtime.flush()
+
+    def close(self) -> None:
+        """Finish what was started, flush, and let go of the memory and the threads."""
+        self.runtime.close()
+
+    def __enter__(self) -> "Cache":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+def _layout_in_words(group: Group) -> str:
+    """Such as `36 tensors with blocks of 2x16x8x128`, with the axes in the order that they have in memory."""
+    tensors = cast("list[list[Any]]", group.layout["tensors"])
+    shapes = dict.fromkeys("x".join(str(size) for _, size in axes) or "1" for _, *axes in tensors)
+    window = f"a window of {group.window_tokens}, " if group.window_tokens else ""
+    return f"{window}{len(tensors)} tensor{'s' * (len(tensors) > 1)} with blocks of {' and '.join(shapes)}"

@@ -1,0 +1,118 @@
+"""The sidecar's optional HTTP port. It only reports: nothing here changes or reveals a record."""
+
+import json
+import socket
+import threading
+from collections.abc import Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
+from socketserver import TCPServer
+from typing import Any
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvhal.errors import SetupError
+from kvhal.sidecar import protocol
+from kvhal.sidecar.server import Sidecar
+from kvhal.stats import METRICS
+
+_MOST_REQUESTS = 16
+_REQUEST_S = 5.0
+
+
+class _Figures(Collector):
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+
+    def collect(self) -> Iterator[Metric]:
+        figures = self._sidecar.common.storage.figures()
+        for name, metric in METRICS.items():
+            kind = GaugeMetricFamily if metric.gauge else CounterMetricFamily
+            family = kind(f"kvhal_{name}", metric.meaning, labels=[metric.label] if metric.label else [])
+            for full_name, value in figures.items():
+                base, *label = full_name.split(".", 1)
+                if base == name and len(label) == bool(metric.label):
+                    family.add_metric(label, value)
+            yield family
+        yield GaugeMetricFamily(
+            "kvhal_engines", "Ranks that are connected", len(self._sidecar.common.engines)
+        )
+
+
+def describe(sidecar: Sidecar) -> dict[str, Any]:
+    return {
+        "version": version("kvhal"),
+        "protocol": protocol.VERSION,
+        "connections": sidecar.connections,
+        "engines": msgspec.to_builtins(sidecar.common.engine_states()),
+        "figures": dict(sorted(sidecar.common.storage.figures().items())),
+    }
+
+
+class StatusServer(ThreadingHTTPServer):
+    """Serves from its creation until `close`."""
+
+    def __init__(self, sidecar: Sidecar, host: str, port: int) -> None:
+        self.sidecar = sidecar
+        self.registry = CollectorRegistry()
+        self.registry.register(_Figures(sidecar))
+        self._slots = threading.BoundedSemaphore(_MOST_REQUESTS)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Handler)
+        except (OSError, OverflowError) as error:
+            raise SetupError(
+                f"cannot listen on {host} port {port} ({error}); change --http-port or --http-host"
+            ) from None
+        threading.Thread(target=self.serve_forever, name="kvhal-http", daemon=True).start()
+
+    def server_bind(self) -> None:
+        """`HTTPServer` would ask the name servers for this address's name, and wait for them."""
+        TCPServer.server_bind(self)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._slots.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        except OSError:
+            pass  # The client went away.
+        finally:
+            self._slots.release()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: StatusServer
+    timeout = _REQUEST_S
+
+    def do_GET(self) -> None:
+        match self.path.partition("?")[0]:
+            case "/healthz":
+                self._reply("text/plain", b"ok\n")
+            case "/metrics":
+                self._reply(CONTENT_TYPE_LATEST, generate_latest(self.server.registry))
+            case "/status":
+                self._reply("application/json", json.dumps(describe(self.server.sidecar), indent=2).encode())
+            case _:
+                self._reply(
+                    "text/plain", b"The pages are /healthz, /metrics and /status.\n", HTTPStatus.NOT_FOUND
+                )
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes would fill the log."""
+
+    def _reply(self, content_type: str, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
