@@ -1,7 +1,6 @@
 """A `CopyPlan` as csrc/host_copy.h declares it."""
 
 import ctypes
-import weakref
 from ctypes import c_int64, c_void_p
 
 from kvhal.hal import CopyPlan, Direction, PageTable
@@ -14,9 +13,6 @@ class _Pages(ctypes.Structure):
     )
 
 
-_tables: "weakref.WeakKeyDictionary[PageTable, ctypes.Array[_Pages]]" = weakref.WeakKeyDictionary()
-
-
 class CPlan(ctypes.Structure):
     _fields_ = (
         ("pages", ctypes.POINTER(_Pages)),
@@ -27,13 +23,7 @@ class CPlan(ctypes.Structure):
     @classmethod
     def of(cls, plan: CopyPlan) -> "CPlan":
         """It points into `plan`, which must outlive it."""
-        table = plan.table
-        if (pages := _tables.get(table)) is None:
-            rows = (
-                _Pages(part.address, part.block_stride, part.run_bytes, part.repeat, part.inner_stride, start)
-                for part, start in zip(table.pages, table.starts, strict=True)
-            )
-            pages = _tables[table] = (_Pages * len(table.pages))(*rows)
+        pages = plan.table.cached(_c_pages)
         return cls(
             pages=pages,
             block_ids=plan.block_ids.buffer_info()[0],
@@ -44,3 +34,11 @@ class CPlan(ctypes.Structure):
             blocks_per_slot=plan.blocks_per_slot,
             to_host=plan.direction is Direction.TO_HOST,
         )
+
+
+def _c_pages(table: PageTable) -> "ctypes.Array[_Pages]":
+    rows = (
+        _Pages(part.address, part.block_stride, part.run_bytes, part.repeat, part.inner_stride, start)
+        for part, start in zip(table.pages, table.starts, strict=True)
+    )
+    return (_Pages * len(table.pages))(*rows)

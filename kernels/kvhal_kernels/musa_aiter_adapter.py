@@ -7,7 +7,6 @@ integers, and a device buffer of [1, layers, tokens, head].
 import importlib
 import math
 import os
-import weakref
 from types import ModuleType
 
 import torch
@@ -40,8 +39,6 @@ class MusaAiterKernel(StagedKernel):
             raise HalError(f"{VARIABLE} is {setting!r}; set it to 0 or 1")
         self._aiter = _load_aiter()
         super().__init__(device, optional_engine(device))
-        self._layers: weakref.WeakKeyDictionary[PageTable, list[torch.Tensor] | None]
-        self._layers = weakref.WeakKeyDictionary()
 
     @classmethod
     def serves(cls, device: Device) -> bool:
@@ -51,20 +48,15 @@ class MusaAiterKernel(StagedKernel):
         return f"musa_aiter, ABI version {ABI_VERSION}"
 
     def refusal(self, plan: CopyPlan) -> str | None:
-        if self._layers_of(plan.table) is None:
+        if plan.table.cached(_as_layers) is None:
             return (
                 "musa_aiter takes only its MLA form: equal layers, each one row of blocks with no gaps, "
                 f"aligned to {_VECTOR_BYTES} bytes"
             )
         return None
 
-    def _layers_of(self, table: PageTable) -> list[torch.Tensor] | None:
-        if table not in self._layers:
-            self._layers[table] = _as_layers(table)
-        return self._layers[table]
-
     def _packer(self, batch: Batch) -> Packer:
-        layers = (self._layers_of(batch.plan.table) or [])[batch.pages.start : batch.pages.stop]
+        layers = (batch.plan.table.cached(_as_layers) or [])[batch.pages.start : batch.pages.stop]
         _, tokens, head = layers[0].shape
         ids = torch.tensor(batch.ids, device="cpu")
         upload = self._uploads.prepare((ids[:, None] * tokens + torch.arange(tokens, device="cpu")).view(-1))

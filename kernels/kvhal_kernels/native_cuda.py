@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from kvhal.hal import CopyPlan, Device, DeviceError, Direction, Evidence, Kernel, Stream, UnavailableError
 from kvhal_kernels.library import load_library
-from kvhal_kernels.pieces import PointerTables
+from kvhal_kernels.pieces import table_of_plan
 from kvhal_kernels.uploads import Uploads
 
 ABI_VERSION = 1
-# What one warp holds in flight.
+# The bytes that one warp holds in flight.
 PIECE_BYTES = 4 << 10
 _LOAD_TIMEOUT_S = 60.0
 
@@ -26,7 +26,7 @@ class CudaKernel(Kernel):
         library.kvhal_load.restype = library.kvhal_launch.restype = c_char_p
         library.kvhal_launch.argtypes = [c_void_p, *[c_int64] * 5, c_void_p]
         self._launch = library.kvhal_launch
-        self._tables, self._uploads = PointerTables(PIECE_BYTES), Uploads(device)
+        self._uploads = Uploads(device)
         faults: list[bytes | None] = []
         with device.create_stream() as stream:  # Work on a stream has the device's context.
             stream.submit(lambda: faults.append(library.kvhal_load()))
@@ -50,7 +50,7 @@ class CudaKernel(Kernel):
         return None
 
     def launch(self, plan: CopyPlan, stream: Stream) -> None:
-        table = self._tables.of_plan(plan)
+        table = table_of_plan(plan, PIECE_BYTES)
         upload = self._uploads.prepare(table.words)
 
         def work() -> None:

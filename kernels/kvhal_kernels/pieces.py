@@ -13,7 +13,6 @@ For each block id and each piece, a kernel copies between these two addresses:
 """
 
 import math
-import weakref
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,7 +31,7 @@ class PointerTable(NamedTuple):
     blocks: int
     blocks_per_slot: int
     alignment: int
-    """It divides every size and every address, given a base that it divides."""
+    """A number that divides every size and every address, given a base that it divides."""
 
 
 class _Cut(NamedTuple):
@@ -42,38 +41,35 @@ class _Cut(NamedTuple):
     alignment: int
 
 
-class PointerTables:
-    def __init__(self, piece_bytes: int) -> None:
-        self._piece_bytes = piece_bytes
-        self._cuts: weakref.WeakKeyDictionary[PageTable, _Cut] = weakref.WeakKeyDictionary()
+def table_of_plan(plan: CopyPlan, piece_bytes: int) -> PointerTable:
+    """The table's base is the host memory."""
+    cut = plan.table.cached(_cut, piece_bytes)
+    return _table(cut, range(len(plan.table.pages)), plan.block_ids, plan.slot_offsets)
 
-    def of_plan(self, plan: CopyPlan) -> PointerTable:
-        """Its base is the host memory."""
-        return self._of(plan.table, range(len(plan.table.pages)), plan.block_ids, plan.slot_offsets)
 
-    def of_batch(self, batch: Batch) -> PointerTable:
-        """Its base is the staging buffer, whose rows lack the pages before the batch's."""
-        table = batch.plan.table
-        first = -batch.blocks_per_row * table.starts[batch.pages.start]
-        rows = range(first, first + batch.size_bytes, batch.row_bytes)
-        return self._of(table, batch.pages, batch.ids, rows)
+def table_of_batch(batch: Batch, piece_bytes: int) -> PointerTable:
+    """The table's base is the staging buffer, whose rows lack the pages before the batch's."""
+    table = batch.plan.table
+    first = -batch.blocks_per_row * table.starts[batch.pages.start]
+    rows = range(first, first + batch.size_bytes, batch.row_bytes)
+    return _table(table.cached(_cut, piece_bytes), batch.pages, batch.ids, rows)
 
-    def _of(self, table: PageTable, pages: range, ids: Sequence[int], slots: Sequence[int]) -> PointerTable:
-        if (cut := self._cuts.get(table)) is None:
-            cut = self._cuts[table] = self._cut(table)
-        pieces = cut.words[cut.starts[pages.start] : cut.starts[pages.stop]]
-        words = torch.frombuffer(pieces + array("q", ids) + array("q", slots), dtype=torch.int64)
-        alignment = math.gcd(cut.alignment, *slots)
-        return PointerTable(words, len(pieces) // _WORDS, len(ids), len(ids) // len(slots), alignment)
 
-    def _cut(self, table: PageTable) -> _Cut:
-        words, starts = array("q"), [0]
-        for pages, start in zip(table.pages, table.starts, strict=True):
-            shared = (pages.block_stride, start, pages.block_bytes)
-            for run in range(pages.repeat):
-                for at in range(0, pages.run_bytes, self._piece_bytes):
-                    address, offset = pages.address + run * pages.inner_stride, run * pages.run_bytes
-                    size = min(self._piece_bytes, pages.run_bytes - at)
-                    words.extend((address + at, *shared, offset + at, size))
-            starts.append(len(words))
-        return _Cut(words, starts, math.gcd(*words))
+def _table(cut: _Cut, pages: range, ids: Sequence[int], slots: Sequence[int]) -> PointerTable:
+    pieces = cut.words[cut.starts[pages.start] : cut.starts[pages.stop]]
+    words = torch.frombuffer(pieces + array("q", ids) + array("q", slots), dtype=torch.int64)
+    alignment = math.gcd(cut.alignment, *slots)
+    return PointerTable(words, len(pieces) // _WORDS, len(ids), len(ids) // len(slots), alignment)
+
+
+def _cut(table: PageTable, piece_bytes: int) -> _Cut:
+    words, starts = array("q"), [0]
+    for pages, start in zip(table.pages, table.starts, strict=True):
+        shared = (pages.block_stride, start, pages.block_bytes)
+        for run in range(pages.repeat):
+            for at in range(0, pages.run_bytes, piece_bytes):
+                address, offset = pages.address + run * pages.inner_stride, run * pages.run_bytes
+                size = min(piece_bytes, pages.run_bytes - at)
+                words.extend((address + at, *shared, offset + at, size))
+        starts.append(len(words))
+    return _Cut(words, starts, math.gcd(*words))

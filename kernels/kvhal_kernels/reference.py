@@ -1,7 +1,6 @@
 """The reference kernel, in torch operations alone. Every other kernel must match it byte for byte."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -48,11 +47,6 @@ class TorchKernel(StagedKernel):
     name = "torch"
     priority = -100
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self._tables: weakref.WeakKeyDictionary[PageTable, list[tuple[torch.Tensor, _Steps]]]
-        self._tables = weakref.WeakKeyDictionary()
-
     @classmethod
     def serves(cls, device: Device) -> bool:
         return True
@@ -65,8 +59,7 @@ class TorchKernel(StagedKernel):
 
     def _packer(self, batch: Batch) -> Packer:
         table = batch.plan.table
-        if (matrices := self._tables.get(table)) is None:
-            matrices = self._tables[table] = _as_rows(table)
+        matrices = table.cached(_as_rows)
         ids = torch.tensor(batch.ids, device="cpu")
         kinds = {steps: steps.rows_of(ids) for steps in {matrices[page][1] for page in batch.pages}}
         sizes = [len(rows) for rows in kinds.values()]
@@ -161,10 +154,8 @@ def _as_blocks(pages: Pages, alignment: int) -> torch.Tensor:
     offset = _storage_offset(pages)
     figures = (pages.address, offset, pages.block_stride, pages.inner_stride, pages.run_bytes)
     width = math.gcd(max(_ELEMENTS), alignment, *figures)
-    shape, strides = (
-        (pages.blocks, pages.repeat, pages.run_bytes),
-        (pages.block_stride, pages.inner_stride, 1),
-    )
+    shape = (pages.blocks, pages.repeat, pages.run_bytes)
+    strides = (pages.block_stride, pages.inner_stride, 1)
     return pages.memory.as_strided(shape, strides, offset).view(_ELEMENTS[width])
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 from kvhal.hal import CopyPlan, Device, Direction, Evidence, Stream, UnavailableError
 from kvhal_kernels.batches import Batch
 from kvhal_kernels.copy_engines import optional_engine
-from kvhal_kernels.pieces import PointerTable, PointerTables
+from kvhal_kernels.pieces import PointerTable, table_of_batch, table_of_plan
 from kvhal_kernels.staging import Packer, StagedKernel
 
 # A piece must fit Ascend's on-chip buffer, several times over.
@@ -27,7 +27,6 @@ class TritonKernel(StagedKernel):
         self._version = triton_version(device)
         self.program = importlib.import_module("kvhal_kernels.triton_program").copy_pieces
         super().__init__(device, optional_engine(device))
-        self._tables = PointerTables(PIECE_BYTES)
         self.reaches_host = device.platform == "cuda"
         """Whether it works on mapped host memory. Only NVIDIA's Triton is known to; the others stage."""
 
@@ -40,13 +39,13 @@ class TritonKernel(StagedKernel):
 
     def launch(self, plan: CopyPlan, stream: Stream) -> None:
         if self.reaches_host and (base := plan.host.device_address) is not None:
-            run = self._launcher(plan, self._tables.of_plan(plan))
+            run = self._launcher(plan, table_of_plan(plan, PIECE_BYTES))
             stream.submit(lambda: run(base))
         else:
             super().launch(plan, stream)
 
     def _packer(self, batch: Batch) -> Packer:
-        run = self._launcher(batch.plan, self._tables.of_batch(batch))
+        run = self._launcher(batch.plan, table_of_batch(batch, PIECE_BYTES))
         return lambda staging: run(staging.data_ptr())
 
     def _launcher(self, plan: CopyPlan, table: PointerTable) -> Callable[[int], None]:

@@ -1,10 +1,13 @@
 """Device memory seen as numbered blocks of opaque bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +96,7 @@ class PageTable:
     """All the pages that one block id names: build it once and use it for every plan.
 
     Pages that continue each other within a block are joined, so that kernels see long runs; a slot's
-    layout follows the joined pages. A kernel may cache what it derives from a table, weakly keyed by it.
+    layout follows the joined pages. Their memory may move between copies, as by `share_memory_()`.
     """
 
     def __init__(self, pages: Iterable[Pages]) -> None:
@@ -116,6 +119,15 @@ class PageTable:
         *starts, self.block_bytes = accumulate((part.block_bytes for part in joined), initial=0)
         self.starts = tuple(starts)
         """For each `Pages`, the bytes that those before it hold of one block."""
+        self._cache: dict[Hashable, tuple[list[int], Any]] = {}
+
+    def cached(self, build: Callable[..., T], *arguments: Hashable) -> T:
+        """`build(table, *arguments)`, kept until the memory moves. Kernels keep addresses only this way."""
+        key, addresses = (build, arguments), [part.memory.data_ptr() for part in self.pages]
+        if (entry := self._cache.get(key)) is None or entry[0] != addresses:
+            entry = self._cache[key] = addresses, build(self, *arguments)
+        built: T = entry[1]
+        return built
 
 
 def _continues(first: Pages, second: Pages) -> bool:

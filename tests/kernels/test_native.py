@@ -135,7 +135,7 @@ def test_it_does_not_keep_a_table_alive(kernel):
     plan = plan_of(large_case(True, run_bytes=8), kernel.device)
     kernel.launch(plan, kernel.device.current_stream())
     table = weakref.ref(plan.table)
-    assert table() in c_plan._tables
+    assert [build for build, _ in table()._cache] == [c_plan._c_pages]
     del plan
     gc.collect()
     assert table() is None
