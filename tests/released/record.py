@@ -17,6 +17,8 @@ def main(checkout, release, *parts):
     folder.mkdir(parents=True, exist_ok=True)
     tests.__path__ = [str(Path(__file__).parents[1])]  # The other checkout has a `tests` too.
     sys.path[:0] = [str(checkout / source) for source in ("", "backends", "kernels")]
+    for name in [name for name in os.environ if name.startswith(("KVHAL_", "LMCACHE_", "UCM_", "MOONCAKE_"))]:
+        del os.environ[name]
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     assert Path(importlib.import_module("kvhal").__file__).parents[1] == checkout
     for part in parts:
