@@ -88,9 +88,6 @@ class AcceleratorEvent(Event):
         super().__init__(device, timing=timing, shareable=shareable)
         self.mark: Mark | None = None
 
-    def done(self) -> bool:
-        return self._wait(0)
-
     def hold_back(self, stream: Any) -> Exception | None:
         """Make a vendor stream wait for the latest record, and give that record's failure."""
         if (mark := self.mark) is None:

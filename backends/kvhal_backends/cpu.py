@@ -69,9 +69,6 @@ class CpuEvent(Event):
         self.signal = signal
         self.mark: Mark | None = None
 
-    def done(self) -> bool:
-        return self._wait(0)
-
     def latest(self) -> Callable[[float | None], bool]:
         """A wait for the record that is the latest now, whatever is recorded later."""
         if self.imported and self.signal is not None:

@@ -64,9 +64,6 @@ class SimEvent(Event):
     device: "SimDevice"
     mark: _Mark | None = None
 
-    def done(self) -> bool:
-        return self._wait(0)
-
     def _wait(self, timeout_s: float | None) -> bool:
         if (mark := self.mark) is None:
             return True

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from kvhal.hal import Device, Evidence
-from kvhal.hal.hashing import Codes, HashKernel, Queries
+from kvhal.hal.sparse_kernel import Codes, HashKernel, Queries
 from kvhal_kernels.library import load_library, path_names
 
 ABI_VERSION = 1

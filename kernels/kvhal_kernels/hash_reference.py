@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from kvhal.hal import Device, Evidence
-from kvhal.hal.hashing import MIDDLE, WORD_BITS, Codes, HashKernel, Queries
+from kvhal.hal.sparse_kernel import MIDDLE, WORD_BITS, Codes, HashKernel, Queries
 
 # The signs that are unpacked at once.
 _MOST_BITS = 1 << 23

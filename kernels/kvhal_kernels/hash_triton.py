@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from kvhal.hal import Device, Evidence
-from kvhal.hal.hashing import Codes, HashKernel, Queries
+from kvhal.hal.sparse_kernel import Codes, HashKernel, Queries
 from kvhal_kernels.triton_kernel import TritonKernel, triton_version
 
 VECTORS_PER_PROGRAM = 512

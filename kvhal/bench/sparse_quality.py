@@ -13,7 +13,7 @@ import torch
 from msgspec import Struct
 
 from kvhal.errors import SetupError
-from kvhal.hal.hashing import HashKernel
+from kvhal.hal.sparse_kernel import HashKernel
 from kvhal.sparse.policy import Policy, Role
 from kvhal.sparse.selection import Selector, Step, rotation
 

@@ -23,7 +23,8 @@ from kvhal.config.sparse import read_budget
 from kvhal.engine.sizing import available_host_bytes
 from kvhal.errors import SetupError
 from kvhal.hal import open_device
-from kvhal.hal.hashing import HashKernel, best_hash_kernel
+from kvhal.hal.loader import best_hash_kernel
+from kvhal.hal.sparse_kernel import HashKernel
 from kvhal.sparse.policy import Policy, Shape
 
 _BLOCK_TOKENS = 32

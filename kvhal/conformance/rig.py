@@ -10,13 +10,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from kvhal.conformance.check import CheckError
-from kvhal.hal import Device, DeviceError, HostMemory, Kernel, Stream
-from kvhal.hal.hashing import HashKernel
+from kvhal.hal import Device, DeviceError, HostMemory, Stream
 
 if TYPE_CHECKING:
     from kvhal.conformance.peer import Peer
@@ -29,10 +28,8 @@ _MOST_BALLAST_COPIES = 512  # A driver blocks the caller once about a thousand o
 
 
 class Rig:
-    kernel: Kernel
-    """Set for the checks of a kernel."""
-    hash_kernel: HashKernel
-    """Set for the checks of a hash kernel."""
+    kernel: Any
+    """The copy kernel or hash kernel under test, if the check is of one."""
     peer: "Peer"
     """Set in the suite's own process."""
 

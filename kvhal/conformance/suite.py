@@ -2,16 +2,20 @@
 
 import concurrent.futures
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from types import ModuleType
+from typing import ClassVar
 
 from kvhal.conformance import copies, errors, events, hashing, ipc, memory, streams
 from kvhal.conformance.check import Check, CheckError, Skip, describe
 from kvhal.conformance.peer import Peer
 from kvhal.conformance.rig import Rig, in_thread
-from kvhal.hal import Capability, Device, State, kernel_names, load_kernel
-from kvhal.hal.hashing import hash_kernels, load_hash_kernel
+from kvhal.hal import Capability, Device, State, kernel_names
+from kvhal.hal.kernel import BaseKernel
+from kvhal.hal.loader import COPY_KERNELS, HASH_KERNELS, KernelLoader
 
 _WAITS_PER_CHECK = 4
 
@@ -28,6 +32,7 @@ class Case:
 
     check: Check
     kernel: str | None = None
+    loader: ClassVar[KernelLoader[BaseKernel]] = COPY_KERNELS
 
     @property
     def name(self) -> str:
@@ -36,6 +41,8 @@ class Case:
 
 class HashCase(Case):
     """A check of the hash kernel of that name."""
+
+    loader = HASH_KERNELS
 
 
 @dataclass(frozen=True)
@@ -48,21 +55,22 @@ class Result:
 
 def cases(kernel: str | None = None) -> list[Case]:
     """The checks of a device, then those of the named kernel or of every installed one."""
-    of_device, of_kernel = (
-        [found for module in modules for found in vars(module).values() if isinstance(found, Check)]
-        for modules in ((memory, streams, events, errors, ipc), (copies,))
-    )
+    of_device, of_kernel = _checks_in(memory, streams, events, errors, ipc), _checks_in(copies)
     kernels = kernel_names() if kernel is None else [kernel]
     return [*map(Case, of_device), *(Case(check, name) for name in kernels for check in of_kernel)]
 
 
 def hash_cases(kernel: str | None = None) -> list[Case]:
     """The checks of the hash kernel of that name, if there is one, or of every installed one."""
-    checks = [found for found in vars(hashing).values() if isinstance(found, Check)]
-    return [HashCase(check, name) for name in hash_kernels() if kernel in (None, name) for check in checks]
+    kernels = [name for name in HASH_KERNELS.names() if kernel in (None, name)]
+    return [HashCase(check, name) for name in kernels for check in _checks_in(hashing)]
 
 
-class Suite:
+def _checks_in(*modules: ModuleType) -> list[Check]:
+    return [found for module in modules for found in vars(module).values() if isinstance(found, Check)]
+
+
+class Suite(AbstractContextManager["Suite"]):
     """Runs cases on one device. `timeout_s` bounds each wait. Close it to end the process used for IPC.
 
     `device` may be changed between cases, which saves starting that process again.
@@ -85,9 +93,6 @@ class Suite:
     def close(self) -> None:
         self._peer.close()
 
-    def __enter__(self) -> "Suite":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -108,16 +113,9 @@ class Suite:
 def _perform(rig: Rig, case: Case) -> None:
     for feature in case.check.needs:
         _need(feature.value, rig.device.capability(feature))
-    if isinstance(case, HashCase):
-        hash_kernel, capability = load_hash_kernel(rig.device, str(case.kernel))
-        _need(f"the {case.kernel} hash kernel", capability)
-        assert hash_kernel is not None
-        rig.hash_kernel = hash_kernel
-    elif case.kernel is not None:
-        kernel, capability = load_kernel(rig.device, case.kernel)
-        _need(f"the {case.kernel} kernel", capability)
-        assert kernel is not None
-        rig.kernel = kernel
+    if case.kernel is not None:
+        rig.kernel, capability = case.loader.load(rig.device, case.kernel)
+        _need(f"the {case.kernel} {case.loader.noun}", capability)
     case.check.body(rig)
 
 

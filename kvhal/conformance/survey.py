@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kvhal.conformance.check import describe
@@ -28,7 +28,7 @@ from kvhal.hal import (
     platforms,
 )
 from kvhal.hal.copier import AUTO
-from kvhal.hal.hashing import hash_kernels, load_hash_kernel
+from kvhal.hal.loader import HASH_KERNELS
 
 _TIMEOUT_S = 30.0
 # The plan that is timed, and that `auto` is asked about: 64 MiB in runs of 32 KiB, in scattered blocks.
@@ -107,20 +107,16 @@ def _try_parts(suite: Suite, found: Platform) -> None:
         if offered.works:
             finding = _try(suite, (case for case in chosen if feature in case.check.needs), offered.reason)
         found.capabilities[feature.value] = finding
-    for name in kernel_names():
-        kernel, offered = load_kernel(device, name)
-        finding = Finding(offered.state, offered.reason)
-        if kernel is not None:
-            finding = _try(suite, (case for case in chosen if case.kernel == name), offered.reason)
-            finding.evidence = kernel.evidence
-        found.kernels[name] = finding
-    for name in hash_kernels():
-        hash_kernel, offered = load_hash_kernel(device, name)
-        finding = Finding(offered.state, offered.reason)
-        if hash_kernel is not None:
-            finding = _try(suite, (case for case in hash_cases(name) if case.check.probed), offered.reason)
-            finding.evidence = hash_kernel.evidence
-        found.hash_kernels[name] = finding
+    found.kernels = {name: _try_kernel(suite, cases(name)) for name in kernel_names()}
+    found.hash_kernels = {name: _try_kernel(suite, hash_cases(name)) for name in HASH_KERNELS.names()}
+
+
+def _try_kernel(suite: Suite, some: Iterable[Case]) -> Finding:
+    chosen = [case for case in some if case.kernel and case.check.probed]
+    kernel, offered = chosen[0].loader.load(suite.device, str(chosen[0].kernel))
+    if kernel is None:
+        return Finding(offered.state, offered.reason)
+    return replace(_try(suite, chosen, offered.reason), evidence=kernel.evidence)
 
 
 def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Finding:

@@ -9,16 +9,16 @@ Design choices:
 """
 
 from kvhal.hal.capability import Capability, Evidence, Feature, State
-from kvhal.hal.copier import Copier, kernel_names, load_kernel
-from kvhal.hal.device import Device, DeviceInfo
+from kvhal.hal.copier import Copier
+from kvhal.hal.device import Device, DeviceInfo, Event, Stream
 from kvhal.hal.errors import DeviceError, HalError, OutOfMemoryError, UnavailableError, WaitTimeoutError
 from kvhal.hal.host import HostMemory
 from kvhal.hal.ipc import EventHandle, MemoryHandle, Token
 from kvhal.hal.kernel import Kernel
+from kvhal.hal.loader import kernel_names, load_kernel
 from kvhal.hal.pages import Pages, PageTable
 from kvhal.hal.plan import SKIP, CopyPlan, Direction
 from kvhal.hal.registry import device_of, open_device, platforms
-from kvhal.hal.stream import Event, Stream
 
 __all__ = [
     "SKIP",

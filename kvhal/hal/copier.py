@@ -4,21 +4,20 @@ import logging
 import threading
 import weakref
 
-from kvhal.hal import registry, tuning
-from kvhal.hal.capability import Capability, State
-from kvhal.hal.device import Device
+from kvhal.hal import tuning
+from kvhal.hal.capability import State
+from kvhal.hal.device import Device, Event, Stream
 from kvhal.hal.errors import HalError, UnavailableError
 from kvhal.hal.kernel import Kernel
+from kvhal.hal.loader import COPY_KERNELS, kernel_names, load_kernel
 from kvhal.hal.pages import PageTable
 from kvhal.hal.plan import CopyPlan
-from kvhal.hal.selftest import self_test
-from kvhal.hal.stream import Event, Stream
 
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
 
-_lock = threading.RLock()
+_lock = threading.Lock()
 _measured: "weakref.WeakKeyDictionary[Device, tuning.Timings]" = weakref.WeakKeyDictionary()
 
 
@@ -88,27 +87,13 @@ class Copier:
         return stream.record(end)
 
 
-def kernel_names() -> list[str]:
-    """What `transfer` may name, the best first."""
-    found = registry.kernels().items()
-    return list(dict.fromkeys(point if isinstance(kind, HalError) else kind.name for point, kind in found))
-
-
-def load_kernel(device: Device, name: str) -> tuple[Kernel | None, Capability]:
-    """The named kernel, if it works on `device`, and its state. Each is tried once for each device."""
-    with _lock:
-        if name not in device.loaded_kernels:
-            device.loaded_kernels[name] = _try_kernel(device, name)
-        return device.loaded_kernels[name]
-
-
 def _automatic_kernels(device: Device) -> list[Kernel]:
     kernels, unusable = [], []
     for name in kernel_names():
         kernel, capability = load_kernel(device, name)
         if kernel is not None:
             kernels.append(kernel)
-        elif capability.state is State.BROKEN or _kinds(device, name):
+        elif capability.state is State.BROKEN or COPY_KERNELS.offers(device, name):
             unusable.append((name, capability))
     if not (kernels := [kernel for kernel in kernels if kernel.wanted is not False]):
         reasons = (_why_unusable(device, name) for name, _ in unusable)
@@ -136,27 +121,3 @@ def _timings_of(device: Device, kernels: list[Kernel]) -> tuning.Timings:
 def _why_unusable(device: Device, name: str) -> str:
     capability = load_kernel(device, name)[1]
     return f"the {name} kernel is {capability.state.value} on {device}: {capability.reason}"
-
-
-def _kinds(device: Device, name: str) -> list[type[Kernel]]:
-    kinds = (kind for kind in registry.kernels().values() if not isinstance(kind, HalError))
-    return [kind for kind in kinds if kind.name == name and kind.serves(device)]
-
-
-def _try_kernel(device: Device, name: str) -> tuple[Kernel | None, Capability]:
-    if isinstance(failure := registry.kernels().get(name), HalError):
-        return None, Capability(State.BROKEN, str(failure))
-    absences: list[str] = []
-    try:
-        for kind in _kinds(device, name):
-            try:
-                self_test(kernel := kind(device))
-            except UnavailableError as reason:
-                absences.append(str(reason))
-            else:
-                notes = filter(None, [kernel.describe(), *absences])
-                return kernel, Capability(State.WORKS, "; ".join(notes))
-    except Exception as error:  # noqa: BLE001 - any fault in a kernel makes it broken, not the caller
-        return None, Capability(State.BROKEN, str(error) or type(error).__name__)
-    reasons = "; ".join(dict.fromkeys(absences))
-    return None, Capability(State.ABSENT, reasons or f"there is none for the {device.platform} platform")

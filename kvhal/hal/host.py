@@ -5,7 +5,6 @@ import mmap
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import TracebackType
 
 import torch
 
@@ -24,7 +23,7 @@ class Segment:
     """Where a device kernel sees the first byte, if it can."""
 
 
-class HostMemory:
+class HostMemory(contextlib.AbstractContextManager["HostMemory"]):
     """A page-aligned mapping, from `Device.allocate_host` or `Device.register_host`.
 
     `tensor` and `view` are the same bytes. Close it, or drop it, only after the copies that use it end.
@@ -64,12 +63,7 @@ class HostMemory:
         """Unpin. The mapping itself goes when the last tensor or view of it does."""
         self._unpin()
 
-    def __enter__(self) -> "HostMemory":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
 

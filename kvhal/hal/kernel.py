@@ -1,26 +1,23 @@
-"""A way to carry out copy plans on one device."""
+"""What all kernels share, and the contract of those that carry out copy plans."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
 from kvhal.hal.capability import Evidence
-from kvhal.hal.device import Device
+from kvhal.hal.device import Device, Stream
 from kvhal.hal.plan import CopyPlan
-from kvhal.hal.stream import Stream
 
 
-class Kernel(ABC):
+class BaseKernel(ABC):
     """A subclass's constructor raises `UnavailableError`, with the reason, if it cannot run here."""
 
     name: ClassVar[str]
-    """What `transfer` calls it. Of several with one name, the first that is not absent is used."""
+    """Of several kernels with one name, the first that is not absent is used."""
     priority: ClassVar[int] = 0
     """Kernels are tried from the highest down, unless `auto` has measured them."""
-    wanted: ClassVar[bool | None] = None
-    """True if `auto` is to take it before any other, and False if never."""
     levels: ClassVar[Mapping[str, Evidence]] = {}
-    """Its evidence, by platform, where that is not the backend's."""
+    """The kernel's evidence, by platform, where that is not the backend's."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -37,6 +34,13 @@ class Kernel(ABC):
     def describe(self) -> str:
         """The variant in use, such as an instruction set, for the probe."""
         return ""
+
+
+class Kernel(BaseKernel):
+    """A copy kernel. The `transfer` setting selects one by its `name`."""
+
+    wanted: ClassVar[bool | None] = None
+    """True if `auto` is to take it before any other, and False if never."""
 
     def refusal(self, plan: CopyPlan) -> str | None:
         """Why it cannot carry out this valid plan, or None if it can."""

@@ -10,6 +10,7 @@ import torch
 from kvhal.hal.device import Device
 from kvhal.hal.errors import HalError, UnavailableError
 from kvhal.hal.kernel import Kernel
+from kvhal.hal.sparse_kernel import HashKernel
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,8 @@ def kernels() -> dict[str, type[Kernel] | HalError]:
 
 
 @functools.cache
-def plugins(group: str, base: type) -> dict[str, Any]:
-    """The same for any other group of entry points."""
-    return _load(group, base)
+def hash_kernels() -> dict[str, type[HashKernel] | HalError]:
+    return _load("kvhal.hash_kernels", HashKernel)
 
 
 def platforms() -> list[str]:

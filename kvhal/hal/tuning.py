@@ -5,11 +5,10 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from kvhal.hal.device import Device
+from kvhal.hal.device import Device, Stream
 from kvhal.hal.kernel import Kernel
 from kvhal.hal.pages import Pages, PageTable
 from kvhal.hal.plan import CopyPlan, Direction
-from kvhal.hal.stream import Stream
 
 log = logging.getLogger(__name__)
 

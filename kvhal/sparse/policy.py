@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from kvhal.hal.hashing import WORD_BITS, Codes
+from kvhal.hal.sparse_kernel import WORD_BITS, Codes
 
 MOST_CODE_SHARE = 0.07
 _RECENT_TOKENS = 128

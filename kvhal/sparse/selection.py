@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from kvhal.hal.hashing import Codes, HashKernel
+from kvhal.hal.sparse_kernel import Codes, HashKernel
 from kvhal.sparse.policy import Policy, Role, Shape
 
 KeyReader = Callable[[torch.Tensor], torch.Tensor]

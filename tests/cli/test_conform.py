@@ -50,7 +50,9 @@ def test_a_failure_is_shown_with_its_reason_and_exits_1(monkeypatch, capsys):
 @pytest.mark.usefixtures("few_cases")
 @pytest.mark.parametrize(("state", "code"), [(State.ABSENT, 2), (State.BROKEN, 1)])
 def test_an_unusable_kernel_asked_for_by_name_never_passes(monkeypatch, capsys, state, code):
-    monkeypatch.setitem(open_device("sim").loaded_kernels, "torch", (None, Capability(state, "no compiler")))
+    monkeypatch.setitem(
+        open_device("sim").loaded_kernels, "torch kernel", (None, Capability(state, "no compiler"))
+    )
     assert main(["conform", "--platform", "sim", "--kernel", "torch"]) == code
     assert "no compiler" in "".join(capsys.readouterr())
 

@@ -260,7 +260,7 @@ def assert_all_fail(device, names):
 
 def install_kernel(device, **methods):
     """Past the self-test, which would stop most of these before the suite saw them."""
-    device.loaded_kernels["torch"] = (
+    device.loaded_kernels["torch kernel"] = (
         type("Faulty", (TorchKernel,), methods)(device),
         Capability(State.WORKS),
     )
@@ -326,7 +326,7 @@ while os.read(int(sys.argv[1]), 4096): pass
 )
 def test_absent_skips_and_broken_fails(sim, monkeypatch, state, outcome):
     monkeypatch.setattr(sim, "capability", lambda feature: Capability(state, "no clock"))
-    sim.loaded_kernels["torch"] = (None, Capability(state, "no compiler"))
+    sim.loaded_kernels["torch kernel"] = (None, Capability(state, "no compiler"))
     results = run(sim, ["events.timed_events_measure_seconds", "copies.dense_blocks"])
     assert [dataclasses.astuple(result)[1:3] for result in results] == [
         (outcome, f"{Feature.EVENT_TIMING.value} is {state.value}: no clock"),

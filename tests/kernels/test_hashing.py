@@ -7,16 +7,17 @@ import torch
 
 from kvhal.conformance import Outcome, Suite
 from kvhal.conformance.suite import hash_cases
-from kvhal.hal import State, hashing, open_device
-from kvhal.hal.hashing import Codes, best_hash_kernel, load_hash_kernel
-from kvhal.hal.hashing_selftest import self_test
+from kvhal.hal import State, open_device
+from kvhal.hal.loader import HASH_KERNELS, best_hash_kernel
+from kvhal.hal.sparse_kernel import Codes
+from kvhal.hal.sparse_selftest import self_test
 from kvhal_backends.sim import SimDevice
 from kvhal_kernels.hash_native import NativeHashKernel
 from kvhal_kernels.hash_reference import TorchHashKernel
 
 
 def kernel(name):
-    found, capability = load_hash_kernel(open_device("cpu"), name)
+    found, capability = HASH_KERNELS.load(open_device("cpu"), name)
     assert found is not None, capability.reason
     return found
 
@@ -73,9 +74,9 @@ def test_a_score_finds_one_vector_among_thousands():
 )
 def test_a_wrong_kernel_is_broken_and_fails_every_check(monkeypatch, hook, spoil, what):
     device, real = SimDevice(seed=1), getattr(TorchHashKernel, hook)
-    assert load_hash_kernel(device, "torch")[1].works
+    assert HASH_KERNELS.load(device, "torch")[1].works
     monkeypatch.setattr(TorchHashKernel, hook, lambda *given: (real(*given), spoil(given[-1])))
-    capability = load_hash_kernel(SimDevice(seed=2), "torch")[1]
+    capability = HASH_KERNELS.load(SimDevice(seed=2), "torch")[1]
     assert (capability.state, f"wrong {what}" in capability.reason) == (State.BROKEN, True)
     with Suite(device) as suite:
         assert {suite.run(case).outcome for case in hash_cases("torch")} == {Outcome.FAILED}
@@ -83,7 +84,7 @@ def test_a_wrong_kernel_is_broken_and_fails_every_check(monkeypatch, hook, spoil
 
 def test_a_broken_kernel_is_passed_over_with_its_reason(monkeypatch, caplog):
     assert best_hash_kernel(open_device("cpu")).name == "native"
-    monkeypatch.setattr(hashing, "_loaded", {})
+    monkeypatch.setattr(open_device("cpu"), "loaded_kernels", {})
     monkeypatch.setattr(NativeHashKernel, "_encode", lambda *_: None)
     assert best_hash_kernel(open_device("cpu")).name == "torch"
     assert "the native hash kernel is broken: it gave wrong signs" in caplog.text
@@ -99,3 +100,13 @@ def test_arguments_are_checked_before_any_pointer_is_taken():
     with pytest.raises(ValueError, match="24 vectors"):
         Codes.blank(2, 24, 32, torch.device("cpu"))
     assert native.score(torch.zeros(1, 3, 32), rows[None, :0], codes).shape == (1, 3, 0)
+
+
+def test_a_missing_operator_makes_a_kernel_absent(monkeypatch):
+    def encode(*_):
+        raise NotImplementedError("Could not run 'aten::mean'. This could be because...")
+
+    monkeypatch.setattr(TorchHashKernel, "_encode", encode)
+    capability = HASH_KERNELS.load(SimDevice(), "torch")[1]
+    assert capability.state is State.ABSENT
+    assert capability.reason == "torch lacks an operator here: Could not run 'aten::mean'"

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvhal.hal import open_device
-from kvhal.hal.hashing import best_hash_kernel
+from kvhal.hal.loader import best_hash_kernel
 from kvhal.sparse.policy import Policy, Role, Shape
 from kvhal.sparse.selection import Selector
 

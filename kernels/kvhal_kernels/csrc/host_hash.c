@@ -1,4 +1,4 @@
-/* Writes and scores the sign codes of kvhal/hal/hashing.py, which defines every array. */
+/* Writes and scores the sign codes of kvhal/hal/sparse_kernel.py, which defines every array. */
 
 #include <math.h>
 #include <stdint.h>

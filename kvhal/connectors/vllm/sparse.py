@@ -18,7 +18,8 @@ from kvhal.connectors.vllm.sparse_hook import ADAPTERS
 from kvhal.connectors.vllm.versions import GroupInfo, fails_loads_by_request, installed_version
 from kvhal.errors import SetupError
 from kvhal.hal import SKIP, device_of
-from kvhal.hal.hashing import BLOCK_SIZES, best_hash_kernel
+from kvhal.hal.loader import best_hash_kernel
+from kvhal.hal.sparse_kernel import BLOCK_SIZES
 from kvhal.sparse.policy import Policy, Role, Shape
 from kvhal.sparse.selection import Selector, Step
 

@@ -6,7 +6,7 @@ import torch
 
 from kvhal.connectors.vllm.sparse import Batch
 from kvhal.connectors.vllm.sparse_cpu import PagedDecode, SparseCpu
-from kvhal.hal.hashing import HashKernel
+from kvhal.hal.sparse_kernel import HashKernel
 from kvhal.sparse.policy import Policy, Role
 from kvhal.sparse.selection import Selector
 

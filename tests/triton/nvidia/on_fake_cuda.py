@@ -24,7 +24,7 @@ def kernel(monkeypatch):
     monkeypatch.setattr(triton_kernel, "_interpreted", lambda: False)
     kernel = triton_kernel.TritonKernel(device)
     kernel.program = Queued(kernel.program)
-    monkeypatch.setitem(device.loaded_kernels, "triton", (kernel, Capability(State.WORKS)))
+    monkeypatch.setitem(device.loaded_kernels, "triton kernel", (kernel, Capability(State.WORKS)))
     return kernel
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from kvhal.hal.errors import HalError
-from kvhal.hal.hashing import MIDDLE, WORD_BITS, Codes, HashKernel
+from kvhal.hal.sparse_kernel import MIDDLE, WORD_BITS, Codes, HashKernel
 
 _ROWS, _GROUPS = 6, 2
 _WRITTEN = (4, -1, 0, _ROWS, 5, 2)

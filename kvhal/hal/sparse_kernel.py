@@ -1,35 +1,24 @@
-"""Sign codes for blocks of vectors, and the kernels that write and score them.
+"""Sparse attention's kernel contract: sign codes for blocks of vectors, and how they are written and scored.
 
 A block is kept as its mean and, for each vector, the signs and the mean size of its difference from that.
 A query is rounded to four bit planes, so its product with a vector's signs is four Hamming distances.
 """
 
-import logging
-import threading
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from kvhal.hal import registry
-from kvhal.hal.capability import Capability, Evidence, State
+from kvhal.hal.capability import Evidence
 from kvhal.hal.device import Device
-from kvhal.hal.errors import HalError, UnavailableError
-
-log = logging.getLogger(__name__)
+from kvhal.hal.kernel import BaseKernel
 
 WORD_BITS = 32
 PLANES = 4
 MIDDLE = (2**PLANES - 1) / 2
 """A query's element is `step * (level - MIDDLE)`."""
 BLOCK_SIZES = (16, 32, 64, 128, 256)
-
-_lock = threading.Lock()
-_loaded: "weakref.WeakKeyDictionary[Device, dict[str, tuple[HashKernel | None, Capability]]]"
-_loaded = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -70,34 +59,21 @@ class Queries(NamedTuple):
     """float32 [groups, queries]."""
 
 
-class HashKernel(ABC):
-    """Its work is ordered like the calling thread's own torch operations.
+class HashKernel(BaseKernel):
+    """A kernel whose work is ordered like the calling thread's own torch operations.
 
-    A subclass's constructor raises `UnavailableError`, with the reason, if it cannot run here. Its hooks get
-    contiguous tensors, none of them empty, and must not follow a row number that is out of range.
+    Its hooks get contiguous tensors, none of them empty, and must not follow a row number out of range.
     """
 
-    name: ClassVar[str]
-    priority: ClassVar[int] = 0
-    levels: ClassVar[Mapping[str, Evidence]] = {}
-    """Its evidence, by platform. With none, no test has run it there."""
-
     def __init__(self, device: Device) -> None:
-        self.device = device
+        super().__init__(device)
         self._bit_values = (1 << torch.arange(WORD_BITS)).int().to(device.torch_device)
         self._plane_numbers = torch.arange(PLANES, dtype=torch.int32)[:, None].to(device.torch_device)
 
-    @classmethod
-    @abstractmethod
-    def serves(cls, device: Device) -> bool:
-        """Whether it is meant for this kind of device at all."""
-
     @property
     def evidence(self) -> Evidence:
+        """A backend's tests run no hash kernel, so its level does not carry over."""
         return self.levels.get(self.device.platform, Evidence.NAMES_ONLY)
-
-    def describe(self) -> str:
-        return ""
 
     def encode(self, blocks: torch.Tensor, rows: torch.Tensor, codes: Codes) -> None:
         """Write float32 `blocks` [n, vectors, bits] to the int32 `rows` [n], skipping any out of range."""
@@ -138,50 +114,6 @@ class HashKernel(ABC):
         steps = values.abs().amax(-1, keepdim=True).clamp_(min=1e-20).div_(MIDDLE)
         levels = (values / steps).add_(MIDDLE + 0.5).int().view(*values.shape[:2], -1, 1, WORD_BITS)
         return Queries(values, self._pack(levels >> self._plane_numbers & 1), steps.squeeze(-1))
-
-
-def hash_kernels() -> dict[str, type[HashKernel] | HalError]:
-    """By name, the best first, or why one could not be loaded."""
-    return registry.plugins("kvhal.hash_kernels", HashKernel)
-
-
-def load_hash_kernel(device: Device, name: str) -> tuple[HashKernel | None, Capability]:
-    """The named kernel, if it works on `device`, and its state. Each is tried once for each device."""
-    with _lock:
-        tried = _loaded.setdefault(device, {})
-        if name not in tried:
-            tried[name] = _try_kernel(device, name)
-        return tried[name]
-
-
-def best_hash_kernel(device: Device) -> HashKernel:
-    """Logs why it passed over a better one."""
-    reasons = []
-    for name, kind in hash_kernels().items():
-        if isinstance(kind, HalError) or kind.serves(device):
-            kernel, capability = load_hash_kernel(device, name)
-            if kernel is not None:
-                return kernel
-            reasons.append(f"the {name} hash kernel is {capability.state.value}: {capability.reason}")
-            log.warning("Trying a slower kernel, as %s", reasons[-1])
-    raise UnavailableError("; ".join([f"no hash kernel works on {device}", *reasons]))
-
-
-def _try_kernel(device: Device, name: str) -> tuple[HashKernel | None, Capability]:
-    from kvhal.hal.hashing_selftest import self_test
-
-    if isinstance(kind := hash_kernels().get(name), HalError):
-        return None, Capability(State.BROKEN, str(kind))
-    if kind is None or not kind.serves(device):
-        return None, Capability(State.ABSENT, f"there is none for the {device.platform} platform")
-    try:
-        self_test(kernel := kind(device))
-    except NotImplementedError as error:
-        return None, Capability(State.ABSENT, f"torch lacks an operator here: {str(error).split('. ')[0]}")
-    except Exception as error:  # noqa: BLE001 - any fault in a kernel makes it broken, not the caller
-        state = State.ABSENT if isinstance(error, UnavailableError) else State.BROKEN
-        return None, Capability(state, str(error) or type(error).__name__)
-    return kernel, Capability(State.WORKS, kernel.describe())
 
 
 def _require(
