@@ -4,8 +4,6 @@ import importlib
 import mmap
 import os
 import socket
-import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,22 +25,12 @@ from kvhal.hal import (
     MemoryHandle,
     OutOfMemoryError,
     State,
-    Stream,
+    Token,
     UnavailableError,
 )
-from kvhal.hal.ipc import Token
 from kvhal_backends import numa
-from kvhal_backends.accelerator_streams import (
-    AcceleratorEvent,
-    AcceleratorStream,
-    ExportedEvent,
-    ImportedEvent,
-    InFlight,
-)
+from kvhal_backends.accelerator_streams import ExportedEvent, ImportedEvent, StreamDevice
 from kvhal_backends.host_ipc import SharedBytes
-
-# torch hands out streams from a pool of this many in turn, so two new ones may be the same.
-_STREAM_POOL = 32
 
 
 class _SharedStorage(msgspec.Struct):
@@ -57,7 +45,7 @@ class _SharedStorage(msgspec.Struct):
     waits_for_event: int
 
 
-class Accelerator(Device):
+class Accelerator(StreamDevice):
     """A vendor's subclass adds detection, versions, its PCI address and host registration."""
 
     priority = 10
@@ -71,11 +59,7 @@ class Accelerator(Device):
     """What is known to bring a feature that older software lacks."""
 
     def __init__(self, index: int) -> None:
-        self.index = index
-        self.api = self._load_api()
-        self.in_flight = InFlight()
-        self._streams: weakref.WeakSet[AcceleratorStream] = weakref.WeakSet()
-        self._thread = threading.local()
+        self._attach(index, self._load_api())
         self._capabilities: dict[Feature, Capability] = {}
         with self.calling("describe itself"):
             super().__init__(index, self._describe(self.api.get_device_properties(index)))
@@ -105,56 +89,11 @@ class Accelerator(Device):
     def free_memory_bytes(self) -> int:
         with self.calling("report its free memory"):
             free = int(self.api.mem_get_info(self.index)[0])
-        if (
-            self.info.shares_host_memory
-        ):  # The driver counts the page cache as used, though Linux gives it up.
+        # The driver counts the page cache as used, though Linux gives it up.
+        if self.info.shares_host_memory:
             _, _, rest = Path("/proc/meminfo").read_text().partition("MemAvailable:")
             free = min(int(rest.split()[0]) << 10, self.info.total_memory_bytes)
         return free
-
-    def create_stream(self, *, high_priority: bool = False) -> Stream:
-        with self.calling("create a stream"):
-            busy = [stream.native for stream in list(self._streams) if not stream._closed]
-            taken = {native.stream_id for native in (*busy, self.api.current_stream(self.index))}
-            for _ in range(_STREAM_POOL):
-                native = self.api.Stream(self.index, priority=-1 if high_priority else 0)
-                if native.stream_id not in taken:
-                    break
-        self._streams.add(stream := AcceleratorStream(self, native))
-        return stream
-
-    def current_stream(self) -> Stream:
-        with self.calling("name its current stream"):
-            native = self.api.current_stream(self.index)
-        # The same object each time, as it holds a failure until the next event.
-        known: dict[int, AcceleratorStream] = vars(self._thread).setdefault("streams", {})
-        if (stream := known.get(native.stream_id)) is None or stream._closed:
-            stream = known[native.stream_id] = AcceleratorStream(self, native)
-        return stream
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this the calling thread's device, for torch and for direct calls to the driver alike."""
-        with self.api.device(self.index):
-            yield
-
-    @contextmanager
-    def calling(self, action: str) -> Iterator[None]:
-        """As `current`, with the vendor's errors turned into the HAL's."""
-        try:
-            with self.current():
-                yield
-        except HalError:
-            raise
-        except (RuntimeError, AssertionError, OSError) as error:
-            kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else DeviceError
-            raise kind(f"{self} could not {action}: {error}") from error
-
-    def raw_stream(self, native: Any) -> int:
-        return int(getattr(native, f"{self.torch_type}_stream"))
-
-    def flush(self, native: Any) -> None:
-        """Hand the driver whatever the plug-in still holds for a stream. Raises if that failed."""
 
     @classmethod
     def _load_api(cls) -> Any:
@@ -225,12 +164,6 @@ class Accelerator(Device):
     def _place_near(self, mapping: mmap.mmap) -> None:
         if self.info.numa_node is not None:
             numa.prefer(mapping, self.info.numa_node)
-
-    def _create_event(self, timing: bool, shareable: bool) -> Event:
-        if not shareable:
-            return AcceleratorEvent(self, timing=timing)
-        with self.calling("create a shareable event"):
-            return ExportedEvent(self)
 
     def _export_event(self, event: Event) -> Token:
         assert isinstance(event, ExportedEvent)

@@ -5,20 +5,19 @@ A vendor's event says only that work has ended. A `Mark` adds whether queueing t
 
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
-from kvhal.hal import DeviceError, Event, OutOfMemoryError, Stream
-from kvhal.hal.ipc import Token
+from kvhal.hal import Device, DeviceError, Event, HalError, OutOfMemoryError, Stream, Token
 from kvhal_backends.host_ipc import SharedBytes, SharedSignal
 
-if TYPE_CHECKING:
-    from kvhal_backends.accelerator import Accelerator
-
+# torch hands out streams from a pool of this many in turn, so two new ones may be the same.
+_STREAM_POOL = 32
 # No vendor module has a wait with a time-out, so a wait polls. It sleeps for a share of the time that it has
 # waited, which bounds both the latency that it adds and how often it takes the GIL.
 _POLL_SHARE = 1 / 32
@@ -82,9 +81,9 @@ class InFlight:
 
 
 class AcceleratorEvent(Event):
-    device: "Accelerator"
+    device: "StreamDevice"
 
-    def __init__(self, device: "Accelerator", *, timing: bool = False, shareable: bool = False) -> None:
+    def __init__(self, device: "StreamDevice", *, timing: bool = False, shareable: bool = False) -> None:
         super().__init__(device, timing=timing, shareable=shareable)
         self.mark: Mark | None = None
 
@@ -130,7 +129,7 @@ class AcceleratorEvent(Event):
 class ExportedEvent(AcceleratorEvent):
     """Other processes learn from a vendor event that work has ended, and from a signal that it failed."""
 
-    def __init__(self, device: "Accelerator") -> None:
+    def __init__(self, device: "StreamDevice") -> None:
         super().__init__(device, shareable=True)
         self._signal = SharedSignal.create()
         self._shared = device.api.Event(interprocess=True)
@@ -154,7 +153,7 @@ class _ImportedSignal(SharedSignal):
 
 
 class ImportedEvent(AcceleratorEvent):
-    def __init__(self, device: "Accelerator", token: Token) -> None:
+    def __init__(self, device: "StreamDevice", token: Token) -> None:
         super().__init__(device, shareable=True)
         self._file = SharedBytes.open(token)
         self._signal = _ImportedSignal(self._file)
@@ -188,9 +187,9 @@ class ImportedEvent(AcceleratorEvent):
 
 
 class AcceleratorStream(Stream):
-    device: "Accelerator"
+    device: "StreamDevice"
 
-    def __init__(self, device: "Accelerator", native: Any) -> None:
+    def __init__(self, device: "StreamDevice", native: Any) -> None:
         super().__init__(device)
         self.native = native
         self._error: Exception | None = None
@@ -233,3 +232,64 @@ class AcceleratorStream(Stream):
         except Exception as error:  # noqa: BLE001 - it surfaces on the next event
             self._error = self._error or error
             return None
+
+
+class StreamDevice(Device):
+    """The part of an accelerator that its streams and events use: the device module, and calls into it."""
+
+    def _attach(self, index: int, api: Any) -> None:
+        """Call it before `Device.__init__`, as describing the device already takes calls into the module."""
+        self.index, self.api = index, api
+        self.in_flight = InFlight()
+        self._streams: weakref.WeakSet[AcceleratorStream] = weakref.WeakSet()
+        self._thread = threading.local()
+
+    def create_stream(self, *, high_priority: bool = False) -> Stream:
+        with self.calling("create a stream"):
+            busy = [stream.native for stream in list(self._streams) if not stream._closed]
+            taken = {native.stream_id for native in (*busy, self.api.current_stream(self.index))}
+            for _ in range(_STREAM_POOL):
+                native = self.api.Stream(self.index, priority=-1 if high_priority else 0)
+                if native.stream_id not in taken:
+                    break
+        self._streams.add(stream := AcceleratorStream(self, native))
+        return stream
+
+    def current_stream(self) -> Stream:
+        with self.calling("name its current stream"):
+            native = self.api.current_stream(self.index)
+        # The same object each time, as it holds a failure until the next event.
+        known: dict[int, AcceleratorStream] = vars(self._thread).setdefault("streams", {})
+        if (stream := known.get(native.stream_id)) is None or stream._closed:
+            stream = known[native.stream_id] = AcceleratorStream(self, native)
+        return stream
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the calling thread's device, for torch and for direct calls to the driver alike."""
+        with self.api.device(self.index):
+            yield
+
+    @contextmanager
+    def calling(self, action: str) -> Iterator[None]:
+        """As `current`, with the vendor's errors turned into the HAL's."""
+        try:
+            with self.current():
+                yield
+        except HalError:
+            raise
+        except (RuntimeError, AssertionError, OSError) as error:
+            kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else DeviceError
+            raise kind(f"{self} could not {action}: {error}") from error
+
+    def raw_stream(self, native: Any) -> int:
+        return int(getattr(native, f"{self.torch_type}_stream"))
+
+    def flush(self, native: Any) -> None:
+        """Hand the driver whatever the plug-in still holds for a stream. Raises if that failed."""
+
+    def _create_event(self, timing: bool, shareable: bool) -> Event:
+        if not shareable:
+            return AcceleratorEvent(self, timing=timing)
+        with self.calling("create a shareable event"):
+            return ExportedEvent(self)

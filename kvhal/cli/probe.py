@@ -14,7 +14,7 @@ from kvhal.config import Settings, load_settings
 from kvhal.errors import SetupError
 
 if TYPE_CHECKING:
-    from kvhal.conformance.survey import Finding, Platform
+    from kvhal.conformance.survey import Platform, Status
 
 _COLUMNS = 80
 
@@ -138,20 +138,20 @@ def _show_platform(name: str, found: "Platform") -> None:
     for label, fact in facts.items():
         if fact:
             _line(f"  {label:19} ", fact)
-    kernels = {f"kernel {kernel}": finding for kernel, finding in found.kernels.items()}
-    kernels |= {f"hash kernel {kernel}": finding for kernel, finding in found.hash_kernels.items()}
-    for label, finding in {**found.capabilities, **kernels}.items():
-        notes = [_speeds(finding), finding.reason]
-        if finding.evidence not in (None, found.evidence):
-            notes.append(f"evidence: {finding.evidence.value}")
-        _line(f"  {label.replace('_', ' '):19} {finding.state.value:7} ", "; ".join(filter(None, notes)))
+    kernels = {f"kernel {kernel}": status for kernel, status in found.kernels.items()}
+    kernels |= {f"hash kernel {kernel}": status for kernel, status in found.hash_kernels.items()}
+    for label, status in {**found.capabilities, **kernels}.items():
+        notes = [_speeds(status), status.reason]
+        if status.evidence not in (None, found.evidence):
+            notes.append(f"evidence: {status.evidence.value}")
+        _line(f"  {label.replace('_', ' '):19} {status.state.value:7} ", "; ".join(filter(None, notes)))
     _line(f"  {'auto picks':19} ", found.auto_kernel or "nothing")
 
 
-def _speeds(finding: "Finding") -> str:
-    if finding.to_host_gb_per_s is None:
+def _speeds(status: "Status") -> str:
+    if status.to_host_gb_per_s is None:
         return ""
-    return f"{finding.to_host_gb_per_s:.1f} GB/s to host, {finding.to_device_gb_per_s:.1f} to device"
+    return f"{status.to_host_gb_per_s:.1f} GB/s to host, {status.to_device_gb_per_s:.1f} to device"
 
 
 def _line(head: str, text: str) -> None:

@@ -1,64 +1,156 @@
-"""What a check is, and how it says that something is wrong."""
+"""What a check is, and the context that it runs in.
 
+Device memory is filled and read only by `Stream.copy`, so the checks run where there is no compute operator.
+"""
+
+import contextlib
+import math
+import random
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
-from kvhal.hal import Feature, HalError
+import torch
 
-if TYPE_CHECKING:
-    from kvhal.conformance.rig import Rig
+from kvhal.conformance.assertions import CheckError
+from kvhal.conformance.peer import Peer
+from kvhal.hal import Device, DeviceError, Feature, HostMemory, Stream
+
+T = TypeVar("T")
+
+_BUSY_S = 0.04
+_BALLAST_BYTES = 32 << 20
+_MOST_BALLAST_COPIES = 512  # A driver blocks the caller once about a thousand operations are queued.
 
 
-class CheckError(Exception):
-    """The device or kernel broke a rule of the HAL."""
+class Context:
+    """The device under test, and the streams and memory that one check has taken from it."""
 
+    kernel: Any
+    """The copy kernel or hash kernel under test, if the check is of one."""
+    peer: Peer
+    """The second process of the IPC checks. Only the suite's own process has one."""
 
-class Skip(Exception):
-    """The check does not apply here. The message says why."""
+    def __init__(self, device: Device, timeout_s: float, seed: str) -> None:
+        self.device = device
+        self.timeout_s = timeout_s
+        self.random = random.Random(seed)
+        self._streams: list[Stream] = []
+        self._held: list[HostMemory | torch.Tensor] = []
+        self._ballast: tuple[torch.Tensor, torch.Tensor, float] | None = None
+
+    def stream(self, *, high_priority: bool = False) -> Stream:
+        self._streams.append(stream := self.device.create_stream(high_priority=high_priority))
+        return stream
+
+    def blank_host(self, size_bytes: int, *, segment_bytes: int | None = None) -> HostMemory:
+        self._held.append(host := self.device.allocate_host(size_bytes, segment_bytes=segment_bytes))
+        return host
+
+    def host(self, data: bytes | bytearray, *, segment_bytes: int | None = None) -> HostMemory:
+        host = self.blank_host(len(data), segment_bytes=segment_bytes)
+        host.view[:] = data
+        return host
+
+    def memory(self, data: bytes, *, shareable: bool = False) -> torch.Tensor:
+        """Device memory that holds `data` by the time this returns."""
+        self._held.append(memory := self.device.allocate(len(data), shareable=shareable))
+        self.write(memory, data)
+        return memory
+
+    def write(self, memory: torch.Tensor, data: bytes) -> None:
+        with self.device.create_stream() as stream, self.device.allocate_host(len(data)) as host:
+            host.view[:] = data
+            stream.copy(memory, host.tensor)
+            stream.synchronize(self.timeout_s)
+
+    def read(self, memory: torch.Tensor) -> bytes:
+        with self.device.create_stream() as stream, self.device.allocate_host(memory.nbytes) as host:
+            stream.copy(host.tensor, memory)
+            stream.synchronize(self.timeout_s)
+            return bytes(host.view)
+
+    def occupy(self, stream: Stream, seconds: float = _BUSY_S) -> None:
+        """Queue work that lasts about that long, so that whatever ought to wait for it and does not shows.
+
+        Allocate first: pinning or unpinning memory may wait for the whole device.
+        """
+        caller: int | None = threading.get_ident()
+        called_at_once = False
+
+        def sleep_unless_called_at_once() -> None:
+            nonlocal called_at_once
+            if threading.get_ident() == caller:
+                called_at_once = True
+            else:
+                time.sleep(seconds)
+
+        stream.submit(sleep_unless_called_at_once)
+        caller = None
+        if called_at_once:  # An accelerator: only device work can fill its stream.
+            target, source, copy_s = self._ballast = self._ballast or self._weigh_ballast()
+            for _ in range(min(math.ceil(seconds / copy_s), _MOST_BALLAST_COPIES)):
+                stream.copy(target, source)
+
+    def busy_streams(self, otherwise: str) -> Iterator[Stream]:
+        """Ever busier streams, for what can be seen only while work is pending. Leave the loop on seeing it.
+
+        One try is not enough, since a loaded host may be slower than the work that it queued.
+        """
+        for tries in range(4):
+            self.occupy(stream := self.stream(), _BUSY_S * 3**tries)
+            yield stream
+        raise CheckError(otherwise)
+
+    def close(self) -> None:
+        """Let all work end before the memory that it uses goes."""
+        for stream in self._streams:
+            with stream, contextlib.suppress(DeviceError):
+                stream.synchronize(self.timeout_s)
+        for held in self._held:
+            if isinstance(held, HostMemory):
+                held.close()
+        self._streams, self._held, self._ballast = [], [], None
+
+    def _weigh_ballast(self) -> tuple[torch.Tensor, torch.Tensor, float]:
+        host = self.blank_host(_BALLAST_BYTES)
+        target, stream, times_s = self.device.allocate(_BALLAST_BYTES), self.stream(), []
+        for _ in range(2):
+            started = time.perf_counter()
+            stream.copy(target, host.tensor)
+            stream.synchronize(self.timeout_s)
+            times_s.append(time.perf_counter() - started)
+        return target, host.tensor, min(times_s)
 
 
 @dataclass(frozen=True)
 class Check:
-    body: Callable[["Rig"], None]
+    body: Callable[[Context], None]
     needs: tuple[Feature, ...]
     probed: bool
-    """One of the few that `kvhal probe` runs."""
+    """Whether it is one of the few checks that `kvhal probe` runs."""
 
     @property
     def name(self) -> str:
         return f"{self.body.__module__.rpartition('.')[2]}.{self.body.__name__}"
 
 
-def check(*needs: Feature, probed: bool = False) -> Callable[[Callable[["Rig"], None]], Check]:
+def check(*needs: Feature, probed: bool = False) -> Callable[[Callable[[Context], None]], Check]:
     return lambda body: Check(body, needs, probed)
 
 
-def require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise CheckError(otherwise)
+def in_thread(work: Callable[[], T]) -> "Future[T]":
+    """Unlike an executor's, this thread does not keep the process alive if a driver call never returns."""
+    future: Future[T] = Future()
 
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001 - it is raised in the thread that asks for the result
+            future.set_exception(error)
 
-def require_same(what: str, got: bytes | bytearray, expected: bytes | bytearray) -> None:
-    require(len(got) == len(expected), f"{what} has {len(got)} bytes, not {len(expected)}")
-    if got != expected:
-        at = next(at for at, (one, other) in enumerate(zip(got, expected, strict=True)) if one != other)
-        raise CheckError(f"{what}: byte {at} of {len(got)} is {got[at]:#04x}, not {expected[at]:#04x}")
-
-
-@contextmanager
-def raises(kind: type[Exception], what: str, *, naming: str = "") -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        require(naming in str(error), f"{what} raised {str(error)!r}, which does not name the cause")
-    else:
-        raise CheckError(f"{what} did not raise {kind.__name__}")
-
-
-def describe(error: BaseException) -> str:
-    """The project's own messages stand alone; any other needs its type."""
-    return (
-        str(error) if isinstance(error, CheckError | Skip | HalError) else f"{type(error).__name__}: {error}"
-    )
+    threading.Thread(target=run, name="kvhal-check", daemon=True).start()
+    return future

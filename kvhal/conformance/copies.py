@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from kvhal.conformance.check import Skip, check, require_same
-from kvhal.conformance.rig import Rig, in_thread
+from kvhal.conformance.assertions import Skip, require_same
+from kvhal.conformance.check import Context, check, in_thread
 from kvhal.hal import SKIP, CopyPlan, Direction, HostMemory, Pages, PageTable
 
 _MARGIN_BYTES = 256
@@ -45,83 +45,83 @@ _EQUAL = _Trial([_dense(3072)] * 3, [5, 0, 3, 6, 1, 2], slots=[1, 0])
 
 
 @check(probed=True)
-def dense_blocks(rig: Rig) -> None:
-    _compare(rig, [_PLAIN, _Trial([_dense(512)], [0]), _Trial([_dense(2048)], range(2, 10), slots=[0, 1])])
+def dense_blocks(ctx: Context) -> None:
+    _compare(ctx, [_PLAIN, _Trial([_dense(512)], [0]), _Trial([_dense(2048)], range(2, 10), slots=[0, 1])])
 
 
 @check(probed=True)
-def strided_blocks(rig: Rig) -> None:
+def strided_blocks(ctx: Context) -> None:
     padded, runs_inside, blocks_inside = (64, 1280, 1024), (0, 2048, 512, 3, 640), (0, 256, 256, 2, 4096)
     shapes = [_Shape(*shape) for shape in (padded, runs_inside, blocks_inside)]
-    _compare(rig, [_Trial(some, [4, 5, 1, 7], slots=[2, 0]) for some in (*zip(shapes), shapes)])
+    _compare(ctx, [_Trial(some, [4, 5, 1, 7], slots=[2, 0]) for some in (*zip(shapes), shapes)])
 
 
 @check()
-def pages_that_share_one_allocation(rig: Rig) -> None:
+def pages_that_share_one_allocation(ctx: Context) -> None:
     keys, values = _Shape(0, 2304, 1024), _Shape(1152, 2304, 1024)
-    _compare(rig, [_Trial([values, keys], [2, 3, 0, 5], slots=[0, 1])], one_allocation=True)
+    _compare(ctx, [_Trial([values, keys], [2, 3, 0, 5], slots=[0, 1])], one_allocation=True)
 
 
 @check()
-def odd_sizes_and_alignments(rig: Rig) -> None:
+def odd_sizes_and_alignments(ctx: Context) -> None:
     sizes = (1, 2, 3, 4, 8, 15, 16, 17, 33, 63, 64, 65, 127, 129, 255, 1000, 4095, 4097, 16_400, 66_001)
     trials = [_Trial([_dense(size)], [2, 0, 1]) for size in sizes]
     for on_device, on_host in ((1, 0), (0, 1), (7, 7), (2, 4), (8, 16), (16, 32), (63, 33)):
         trials.append(_Trial([_dense(4096, on_device)], [2, 0], host_offset=_MARGIN_BYTES + on_host))
-    _compare(rig, trials)
+    _compare(ctx, trials)
 
 
 @check()
-def skipped_blocks_are_left_alone(rig: Rig) -> None:
+def skipped_blocks_are_left_alone(ctx: Context) -> None:
     lists = ([SKIP, 3, 4, SKIP, 0, 1], [2, SKIP, 3, 0, 1, SKIP], [SKIP, SKIP, SKIP, 1, 2, 0], [SKIP] * 6)
     layouts = ([_dense(1024), _dense(256)], _EQUAL.shapes)
-    _compare(rig, [_Trial(shapes, ids, slots=[0, 1]) for shapes in layouts for ids in lists])
+    _compare(ctx, [_Trial(shapes, ids, slots=[0, 1]) for shapes in layouts for ids in lists])
 
 
 @check()
-def a_source_may_be_read_twice(rig: Rig) -> None:
+def a_source_may_be_read_twice(ctx: Context) -> None:
     one_block = _Trial([_dense(1024)], [1, 1, 0, 1], slots=[0, 1], directions=[Direction.TO_HOST])
     one_slot = _Trial([_dense(1024)], [3, 1, 0, 2], slots=[0, 0], directions=[Direction.TO_DEVICE])
-    _compare(rig, [one_block, one_slot])
+    _compare(ctx, [one_block, one_slot])
 
 
 @check()
-def more_runs_than_one_driver_batch(rig: Rig) -> None:
-    _compare(rig, [_Trial([_Shape(0, 80, 16, 2, 32)], rig.random.sample(range(2200), 2200), slots=[1, 0])])
+def more_runs_than_one_driver_batch(ctx: Context) -> None:
+    _compare(ctx, [_Trial([_Shape(0, 80, 16, 2, 32)], ctx.random.sample(range(2200), 2200), slots=[1, 0])])
 
 
 @check()
-def megabytes_at_once(rig: Rig) -> None:
+def megabytes_at_once(ctx: Context) -> None:
     shapes = [_dense((256 << 10) + 64)] * 2
-    _compare(rig, [_Trial(shapes, rig.random.sample(range(20), 18), slots=[2, 0, 1])], busy=True)
+    _compare(ctx, [_Trial(shapes, ctx.random.sample(range(20), 18), slots=[2, 0, 1])], busy=True)
 
 
 @check()
-def random_plans(rig: Rig) -> None:
-    _compare(rig, [_random_trial(rig.random) for _ in range(12)])
+def random_plans(ctx: Context) -> None:
+    _compare(ctx, [_random_trial(ctx.random) for _ in range(12)])
 
 
 @check()
-def slots_cross_pinned_segments(rig: Rig) -> None:
+def slots_cross_pinned_segments(ctx: Context) -> None:
     trial = _Trial([_dense(3 * mmap.PAGESIZE), _Shape(0, 4096, 1536, 2, 2048)], [3, 1, 2, 0], slots=[0, 1])
-    _compare(rig, [trial, _EQUAL], segment_bytes=2 * mmap.PAGESIZE)
+    _compare(ctx, [trial, _EQUAL], segment_bytes=2 * mmap.PAGESIZE)
 
 
 @check()
-def pageable_host_memory(rig: Rig) -> None:
-    _compare(rig, [_PLAIN, _EQUAL], pageable=True)
+def pageable_host_memory(ctx: Context) -> None:
+    _compare(ctx, [_PLAIN, _EQUAL], pageable=True)
 
 
 @check()
-def a_launch_keeps_its_place_in_the_stream(rig: Rig) -> None:
-    _compare(rig, [_PLAIN, _EQUAL], busy=True)
+def a_launch_keeps_its_place_in_the_stream(ctx: Context) -> None:
+    _compare(ctx, [_PLAIN, _EQUAL], busy=True)
 
 
 @check()
-def threads_launch_at_once(rig: Rig) -> None:
+def threads_launch_at_once(ctx: Context) -> None:
     trials = [[_PLAIN, _Trial([_dense(512 << number)], [number, 3, 4])] for number in range(3)]
-    for thread in [in_thread(partial(_compare, rig, some, busy=True)) for some in trials]:
-        thread.result(2 * rig.timeout_s)
+    for thread in [in_thread(partial(_compare, ctx, some, busy=True)) for some in trials]:
+        thread.result(2 * ctx.timeout_s)
 
 
 def _random_trial(chance: random.Random) -> _Trial:
@@ -137,7 +137,7 @@ def _random_trial(chance: random.Random) -> _Trial:
 
 
 def _compare(
-    rig: Rig,
+    ctx: Context,
     trials: Iterable[_Trial],
     *,
     busy: bool = False,
@@ -146,43 +146,43 @@ def _compare(
     segment_bytes: int | None = None,
 ) -> None:
     """A kernel may refuse plans. The check is skipped only if it refuses them all."""
-    stream, refusal, launched = rig.stream(), None, False
+    stream, refusal, launched = ctx.stream(), None, False
     for trial, direction in [(one, way) for one in trials for way in one.directions]:
         blocks = max(0, *trial.block_ids) + 2  # The last is never copied.
         size = _MARGIN_BYTES + max(
             _run_offset(s, blocks - 1, s.repeat - 1) + s.run_bytes for s in trial.shapes
         )
         homes = [0 if one_allocation else number for number in range(len(trial.shapes))]
-        memories = [rig.device.allocate(size) for _ in set(homes)]
-        images = [rig.host(rig.random.randbytes(size)) for _ in memories]
+        memories = [ctx.device.allocate(size) for _ in set(homes)]
+        images = [ctx.host(ctx.random.randbytes(size)) for _ in memories]
 
         per_slot = len(trial.block_ids) // len(trial.slots)
         pitch = per_slot * sum(shape.run_bytes * shape.repeat for shape in trial.shapes) + trial.slot_gap
         slots = [trial.host_offset + place * pitch for place in trial.slots]
-        data = rig.random.randbytes(max(slots) + pitch + _MARGIN_BYTES)
-        host = _pageable(data) if pageable else rig.host(data, segment_bytes=segment_bytes)
+        data = ctx.random.randbytes(max(slots) + pitch + _MARGIN_BYTES)
+        host = _pageable(data) if pageable else ctx.host(data, segment_bytes=segment_bytes)
 
         table = PageTable(
             Pages(memories[home], shape.offset, blocks, *shape[1:])
             for home, shape in zip(homes, trial.shapes, strict=True)
         )
         plan = CopyPlan(direction, table, trial.block_ids, host, slots)
-        if (refusal := rig.kernel.refusal(plan)) is not None:
+        if (refusal := ctx.kernel.refusal(plan)) is not None:
             continue
         on_host, on_device = bytearray(data), [bytearray(image.view) for image in images]
         _model(trial, direction, slots, on_host, [on_device[home] for home in homes])
 
         if busy:
             for memory in memories:  # A recycled allocation may hold the right bytes already.
-                rig.write(memory, bytes(size))
-            rig.occupy(stream)
+                ctx.write(memory, bytes(size))
+            ctx.occupy(stream)
         for memory, image in zip(memories, images, strict=True):
             stream.copy(memory, image.tensor)
-        rig.kernel.launch(plan, stream)
+        ctx.kernel.launch(plan, stream)
         del plan, table  # Whatever the copy needs, the kernel must keep alive.
         for memory, image in zip(memories, images, strict=True):
             stream.copy(image.tensor, memory)
-        stream.synchronize(rig.timeout_s)
+        stream.synchronize(ctx.timeout_s)
 
         what = f"after a {direction.value} of {len(trial.block_ids)} blocks of {list(trial.shapes)}"
         require_same(f"host memory {what}", bytes(host.view), on_host)

@@ -4,18 +4,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
 import msgspec
 
-from kvhal.conformance.check import CheckError, describe
-from kvhal.conformance.rig import Rig
-from kvhal.hal import HalError, open_device
+from kvhal.conformance.assertions import CheckError, describe
+from kvhal.hal import Device, HalError
 
 T = TypeVar("T")
-Side = Callable[[Rig, "Link"], None]
 
 # It takes this process's import path, so that it loads the same backend whatever the working folder holds.
 _PROGRAM = (
@@ -31,14 +29,14 @@ class _Message(msgspec.Struct):
     error: str | None = None
 
 
-class _Order(msgspec.Struct):
+class Request(msgspec.Struct):
     side: str
     platform: str
     index: int
     timeout_s: float
 
 
-class Link:
+class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._lines = connection.makefile("rb")
@@ -71,24 +69,24 @@ class Peer:
 
     def __init__(self) -> None:
         self._resources = ExitStack()
-        self._link: Link | None = None
+        self._channel: Channel | None = None
         self._conversing = False
 
-    def converse(self, rig: Rig, here: Side, there: Side) -> None:
-        """Run one side of a conversation in this process and the other in the peer."""
-        link = self._link = self._link or self._start()
+    def converse(self, device: Device, timeout_s: float, here: Callable[[Channel], None], there: str) -> None:
+        """Run one side of a conversation in this process, and the one named `there` in the peer."""
+        channel = self._channel = self._channel or self._start()
         self._conversing = True
-        link.connection.settimeout(max(_START_S, rig.timeout_s))
+        channel.connection.settimeout(max(_START_S, timeout_s))
         try:
-            link.send(_Order(there.__name__, rig.device.platform, rig.device.index, rig.timeout_s))
-            link.pause()  # It has opened the device.
-            link.connection.settimeout(rig.timeout_s)
-            here(rig, link)
-            link.pause()
+            channel.send(Request(there, device.platform, device.index, timeout_s))
+            channel.pause()  # It has opened the device.
+            channel.connection.settimeout(timeout_s)
+            here(channel)
+            channel.pause()
         except (ConnectionError, TimeoutError) as error:
             cause = describe(error)
             if isinstance(error, TimeoutError) and not isinstance(error, HalError):
-                cause = f"the other process was silent for {link.connection.gettimeout():g} s"
+                cause = f"the other process was silent for {channel.connection.gettimeout():g} s"
             self._output.seek(0)
             last_words = self._output.read().decode(errors="replace").strip().splitlines()[-3:]
             raise CheckError("; ".join([cause, *last_words])) from error
@@ -100,10 +98,10 @@ class Peer:
             self.close()
 
     def close(self) -> None:
-        self._link, self._conversing = None, False
+        self._channel, self._conversing = None, False
         self._resources.close()
 
-    def _start(self) -> Link:
+    def _start(self) -> Channel:
         self._output = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -115,7 +113,7 @@ class Peer:
                 stderr=self._output,
             )
             self._resources.callback(_reap, process)
-            return self._resources.enter_context(closing(Link(ours.dup())))
+            return self._resources.enter_context(closing(Channel(ours.dup())))
 
 
 def _reap(process: "subprocess.Popen[bytes]") -> None:
@@ -124,19 +122,3 @@ def _reap(process: "subprocess.Popen[bytes]") -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait(_EXIT_S)
-
-
-def answer(descriptor: int, sides: Mapping[str, Side]) -> None:
-    """The peer's main loop. It ends when the suite's process closes the link, or dies."""
-    with closing(Link(socket.socket(fileno=descriptor))) as link, suppress(ConnectionError):
-        while True:
-            order = link.receive(_Order)
-            try:
-                device = open_device(order.platform, order.index)
-                link.send()
-                with closing(Rig(device, order.timeout_s, order.side)) as rig:
-                    sides[order.side](rig, link)
-            except Exception as error:  # noqa: BLE001 - the suite's process reports it
-                link.send(error=describe(error))
-                return
-            link.send()

@@ -3,77 +3,77 @@
 import weakref
 from functools import partial
 
-from kvhal.conformance.check import check, require_same
-from kvhal.conformance.rig import Rig, in_thread
+from kvhal.conformance.assertions import require_same
+from kvhal.conformance.check import Context, check, in_thread
 from kvhal.hal import Stream
 
 _BYTES = 65_537
 
 
 @check(probed=True)
-def work_runs_apart_from_the_caller(rig: Rig) -> None:
-    memory, host = rig.memory(bytes(_BYTES)), rig.blank_host(_BYTES)
-    for stream in rig.busy_streams("queued work had always ended by the time the caller got control back"):
+def work_runs_apart_from_the_caller(ctx: Context) -> None:
+    memory, host = ctx.memory(bytes(_BYTES)), ctx.blank_host(_BYTES)
+    for stream in ctx.busy_streams("queued work had always ended by the time the caller got control back"):
         stream.copy(memory, host.tensor)
         stream.copy(host.tensor, memory)
-        (other := rig.stream()).wait(stream.record())
+        (other := ctx.stream()).wait(stream.record())
         if not other.record().done():
             break
 
 
 @check()
-def work_runs_in_the_order_queued(rig: Rig) -> None:
+def work_runs_in_the_order_queued(ctx: Context) -> None:
     for high_priority in (False, True):
-        _pass_through_one_buffer(rig, rig.stream(high_priority=high_priority))
+        _pass_through_one_buffer(ctx, ctx.stream(high_priority=high_priority))
 
 
 @check(probed=True)
-def a_stream_waits_for_another(rig: Rig) -> None:
-    _hand_over(rig, rig.stream(), rig.stream())
+def a_stream_waits_for_another(ctx: Context) -> None:
+    _hand_over(ctx, ctx.stream(), ctx.stream())
 
 
 @check()
-def waits_pass_through_an_idle_stream(rig: Rig) -> None:
-    _hand_over(rig, rig.stream(), rig.stream(), rig.stream())
+def waits_pass_through_an_idle_stream(ctx: Context) -> None:
+    _hand_over(ctx, ctx.stream(), ctx.stream(), ctx.stream())
 
 
 @check()
-def a_stream_waits_for_the_current_one(rig: Rig) -> None:
-    _hand_over(rig, rig.device.current_stream(), rig.stream())
+def a_stream_waits_for_the_current_one(ctx: Context) -> None:
+    _hand_over(ctx, ctx.device.current_stream(), ctx.stream())
 
 
 @check()
-def the_current_stream_waits_for_another(rig: Rig) -> None:
-    _hand_over(rig, rig.stream(), rig.device.current_stream())
+def the_current_stream_waits_for_another(ctx: Context) -> None:
+    _hand_over(ctx, ctx.stream(), ctx.device.current_stream())
 
 
 @check()
-def the_current_stream_is_one_stream(rig: Rig) -> None:
-    source, target = rig.host(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
-    memory, current = rig.memory(bytes(_BYTES)), rig.device.current_stream
-    rig.occupy(current())
+def the_current_stream_is_one_stream(ctx: Context) -> None:
+    source, target = ctx.host(data := ctx.random.randbytes(_BYTES)), ctx.blank_host(_BYTES)
+    memory, current = ctx.memory(bytes(_BYTES)), ctx.device.current_stream
+    ctx.occupy(current())
     current().copy(memory, source.tensor)
     current().copy(target.tensor, memory)
-    current().synchronize(rig.timeout_s)
+    current().synchronize(ctx.timeout_s)
     require_same("copies queued through separate calls of current_stream", bytes(target.view), data)
 
 
 @check()
-def submitted_torch_operations_are_ordered(rig: Rig) -> None:
-    first, second = rig.host(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
-    source, memory, stream = rig.memory(bytes(_BYTES)), rig.memory(bytes(_BYTES)), rig.stream()
-    rig.occupy(stream)
+def submitted_torch_operations_are_ordered(ctx: Context) -> None:
+    first, second = ctx.host(data := ctx.random.randbytes(_BYTES)), ctx.blank_host(_BYTES)
+    source, memory, stream = ctx.memory(bytes(_BYTES)), ctx.memory(bytes(_BYTES)), ctx.stream()
+    ctx.occupy(stream)
     stream.copy(source, first.tensor)
     stream.submit(lambda: second.tensor.copy_(source, non_blocking=True))
     stream.copy(memory, second.tensor)
-    stream.synchronize(rig.timeout_s)
-    require_same("the end of a chain of copies", rig.read(memory), data)
+    stream.synchronize(ctx.timeout_s)
+    require_same("the end of a chain of copies", ctx.read(memory), data)
 
 
 @check()
-def queued_work_is_kept_alive(rig: Rig) -> None:
-    memory, host = rig.memory(bytes(_BYTES)), rig.blank_host(_BYTES)
-    for stream in rig.busy_streams("a stream let go of work that had not ended, or never had any pending"):
+def queued_work_is_kept_alive(ctx: Context) -> None:
+    memory, host = ctx.memory(bytes(_BYTES)), ctx.blank_host(_BYTES)
+    for stream in ctx.busy_streams("a stream let go of work that had not ended, or never had any pending"):
         source = host.tensor[:]
         alive = weakref.ref(source)
         stream.submit(partial(memory.copy_, source, non_blocking=True))
@@ -84,46 +84,46 @@ def queued_work_is_kept_alive(rig: Rig) -> None:
 
 
 @check()
-def closing_a_stream_cancels_nothing(rig: Rig) -> None:
-    memory, host = rig.memory(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
-    with rig.device.create_stream() as stream:
-        rig.occupy(stream)
+def closing_a_stream_cancels_nothing(ctx: Context) -> None:
+    memory, host = ctx.memory(data := ctx.random.randbytes(_BYTES)), ctx.blank_host(_BYTES)
+    with ctx.device.create_stream() as stream:
+        ctx.occupy(stream)
         stream.copy(host.tensor, memory)
         event = stream.record()
     del stream
-    event.wait(rig.timeout_s)
+    event.wait(ctx.timeout_s)
     require_same("a copy queued before the close", bytes(host.view), data)
 
 
 @check()
-def threads_use_their_own_streams_at_once(rig: Rig) -> None:
-    for thread in [in_thread(lambda: _pass_through_one_buffer(rig, rig.stream())) for _ in range(3)]:
-        thread.result(2 * rig.timeout_s)
+def threads_use_their_own_streams_at_once(ctx: Context) -> None:
+    for thread in [in_thread(lambda: _pass_through_one_buffer(ctx, ctx.stream())) for _ in range(3)]:
+        thread.result(2 * ctx.timeout_s)
 
 
-def _pass_through_one_buffer(rig: Rig, stream: Stream) -> None:
+def _pass_through_one_buffer(ctx: Context, stream: Stream) -> None:
     """Each piece arrives only if it is read after its own write and before the next one's."""
     piece, pieces = 1021, 8
-    source, target = rig.host(data := rig.random.randbytes(piece * pieces)), rig.blank_host(piece * pieces)
-    memory = rig.memory(bytes(piece))
-    rig.occupy(stream)
+    source, target = ctx.host(data := ctx.random.randbytes(piece * pieces)), ctx.blank_host(piece * pieces)
+    memory = ctx.memory(bytes(piece))
+    ctx.occupy(stream)
     for start in range(0, len(data), piece):
         stream.copy(memory, source.tensor[start : start + piece])
         stream.copy(target.tensor[start : start + piece], memory)
-    stream.synchronize(rig.timeout_s)
+    stream.synchronize(ctx.timeout_s)
     require_same("what passed through one buffer", bytes(target.view), data)
 
 
-def _hand_over(rig: Rig, writer: Stream, *waiters: Stream) -> None:
-    source, target = rig.host(data := rig.random.randbytes(_BYTES)), rig.blank_host(_BYTES)
-    memory, last = rig.memory(bytes(_BYTES)), writer
-    rig.occupy(writer)
+def _hand_over(ctx: Context, writer: Stream, *waiters: Stream) -> None:
+    source, target = ctx.host(data := ctx.random.randbytes(_BYTES)), ctx.blank_host(_BYTES)
+    memory, last = ctx.memory(bytes(_BYTES)), writer
+    ctx.occupy(writer)
     writer.copy(memory, source.tensor)
     for waiter in waiters:
         waiter.wait(last.record())
         last = waiter
     last.copy(target.tensor, memory)
-    last.synchronize(rig.timeout_s)
+    last.synchronize(ctx.timeout_s)
     seen = bytes(target.view)
-    writer.synchronize(rig.timeout_s)
+    writer.synchronize(ctx.timeout_s)
     require_same("what a stream read after its wait", seen, data)

@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import ClassVar
 
 from kvhal.conformance import copies, errors, events, hashing, ipc, memory, streams
-from kvhal.conformance.check import Check, CheckError, Skip, describe
+from kvhal.conformance.assertions import CheckError, Skip, describe
+from kvhal.conformance.check import Check, Context, in_thread
 from kvhal.conformance.peer import Peer
-from kvhal.conformance.rig import Rig, in_thread
 from kvhal.hal import Capability, Device, State, kernel_names
 from kvhal.hal.kernel import BaseKernel
 from kvhal.hal.loader import COPY_KERNELS, HASH_KERNELS, KernelLoader
@@ -97,10 +97,10 @@ class Suite(AbstractContextManager["Suite"]):
         self.close()
 
     def _run(self, case: Case) -> tuple[Outcome, str]:
-        rig = Rig(self.device, self.timeout_s, case.check.name)
-        rig.peer = self._peer
+        ctx = Context(self.device, self.timeout_s, case.check.name)
+        ctx.peer = self._peer
         faults: list[tuple[Outcome, str]] = []
-        for step in (partial(_perform, rig, case), rig.close):
+        for step in (partial(_perform, ctx, case), ctx.close):
             try:
                 step()
             except Exception as error:  # noqa: BLE001 - whatever a backend raises is this case's result
@@ -110,13 +110,13 @@ class Suite(AbstractContextManager["Suite"]):
         return faults[0] if faults else (Outcome.PASSED, "")
 
 
-def _perform(rig: Rig, case: Case) -> None:
+def _perform(ctx: Context, case: Case) -> None:
     for feature in case.check.needs:
-        _need(feature.value, rig.device.capability(feature))
+        _need(feature.value, ctx.device.capability(feature))
     if case.kernel is not None:
-        rig.kernel, capability = case.loader.load(rig.device, case.kernel)
+        ctx.kernel, capability = case.loader.load(ctx.device, case.kernel)
         _need(f"the {case.kernel} {case.loader.noun}", capability)
-    case.check.body(rig)
+    case.check.body(ctx)
 
 
 def _need(what: str, capability: Capability) -> None:

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from kvhal.conformance.check import describe
-from kvhal.conformance.rig import Rig
+from kvhal.conformance.assertions import describe
+from kvhal.conformance.check import Context
 from kvhal.conformance.suite import Case, Outcome, Suite, cases, hash_cases
 from kvhal.hal import (
     Copier,
@@ -38,7 +38,7 @@ _MOST_TIMING_S = 0.5
 
 
 @dataclass
-class Finding:
+class Status:
     state: State
     reason: str = ""
     evidence: Evidence | None = None
@@ -54,19 +54,19 @@ class Platform:
     evidence: Evidence | None = None
     device: DeviceInfo | None = None
     """The first, which is the one that was tried."""
-    capabilities: dict[str, Finding] = field(default_factory=dict)
-    kernels: dict[str, Finding] = field(default_factory=dict)
+    capabilities: dict[str, Status] = field(default_factory=dict)
+    kernels: dict[str, Status] = field(default_factory=dict)
     auto_kernel: str | None = None
-    hash_kernels: dict[str, Finding] = field(default_factory=dict)
+    hash_kernels: dict[str, Status] = field(default_factory=dict)
 
     @property
     def sound(self) -> bool:
-        findings = (*self.capabilities.values(), *self.kernels.values(), *self.hash_kernels.values())
-        return State.BROKEN not in (self.state, *(finding.state for finding in findings))
+        statuses = (*self.capabilities.values(), *self.kernels.values(), *self.hash_kernels.values())
+        return State.BROKEN not in (self.state, *(status.state for status in statuses))
 
 
 def survey() -> dict[str, Platform]:
-    """Every platform, by name. Whatever goes wrong on one is its finding."""
+    """Every platform, by name. Whatever goes wrong on one is its status."""
     surveyed: dict[str, Platform] = {}
     suite: Suite | None = None
     with ExitStack() as resources:
@@ -79,8 +79,8 @@ def survey() -> dict[str, Platform]:
                 suite.device = device
                 _try_parts(suite, found)
                 if found.state is State.WORKS:
-                    with closing(Rig(device, _TIMEOUT_S, name)) as rig:
-                        _time_copies(rig, found)
+                    with closing(Context(device, _TIMEOUT_S, name)) as ctx:
+                        _time_copies(ctx, found)
             except Exception as error:  # noqa: BLE001 - one backend's fault must not hide the others
                 absent = isinstance(error, UnavailableError) and found.device is None
                 found.state, found.reason = State.ABSENT if absent else State.BROKEN, describe(error)
@@ -90,8 +90,8 @@ def survey() -> dict[str, Platform]:
 def choose(platform: str | None, transfer: str) -> tuple[str, str]:
     """The platform and the kernel that these settings give for a typical plan. Raises a `HalError`."""
     device = open_device(platform)
-    with closing(Rig(device, _TIMEOUT_S, transfer)) as rig:
-        return device.platform, _kernel_for(device, transfer, _typical_plans(rig))
+    with closing(Context(device, _TIMEOUT_S, transfer)) as ctx:
+        return device.platform, _kernel_for(device, transfer, _typical_plans(ctx))
 
 
 def _try_parts(suite: Suite, found: Platform) -> None:
@@ -103,73 +103,73 @@ def _try_parts(suite: Suite, found: Platform) -> None:
         return
     for feature in Feature:
         offered = device.capability(feature)
-        finding = Finding(offered.state, offered.reason)
+        status = Status(offered.state, offered.reason)
         if offered.works:
-            finding = _try(suite, (case for case in chosen if feature in case.check.needs), offered.reason)
-        found.capabilities[feature.value] = finding
+            status = _try(suite, (case for case in chosen if feature in case.check.needs), offered.reason)
+        found.capabilities[feature.value] = status
     found.kernels = {name: _try_kernel(suite, cases(name)) for name in kernel_names()}
     found.hash_kernels = {name: _try_kernel(suite, hash_cases(name)) for name in HASH_KERNELS.names()}
 
 
-def _try_kernel(suite: Suite, some: Iterable[Case]) -> Finding:
+def _try_kernel(suite: Suite, some: Iterable[Case]) -> Status:
     chosen = [case for case in some if case.kernel and case.check.probed]
     kernel, offered = chosen[0].loader.load(suite.device, str(chosen[0].kernel))
     if kernel is None:
-        return Finding(offered.state, offered.reason)
+        return Status(offered.state, offered.reason)
     return replace(_try(suite, chosen, offered.reason), evidence=kernel.evidence)
 
 
-def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Finding:
+def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Status:
     results = []
     for case in some:
         results.append(result := suite.run(case))
         if result.outcome is Outcome.FAILED:
-            return Finding(State.BROKEN, f"{result.reason} (in {result.name})")
+            return Status(State.BROKEN, f"{result.reason} (in {result.name})")
     if all(result.outcome is Outcome.SKIPPED for result in results):
-        return Finding(State.ABSENT, results[0].reason)
-    return Finding(State.WORKS, note)
+        return Status(State.ABSENT, results[0].reason)
+    return Status(State.WORKS, note)
 
 
-def _time_copies(rig: Rig, found: Platform) -> None:
-    gather, scatter = plans = _typical_plans(rig)
+def _time_copies(ctx: Context, found: Platform) -> None:
+    gather, scatter = plans = _typical_plans(ctx)
     try:
-        found.auto_kernel = _kernel_for(rig.device, AUTO, plans)
+        found.auto_kernel = _kernel_for(ctx.device, AUTO, plans)
     except HalError:
-        found.auto_kernel = None  # Each kernel's own finding says why.
-    if not rig.device.info.physical:
+        found.auto_kernel = None  # Each kernel's own status says why.
+    if not ctx.device.info.physical:
         return
-    stream, memory, host = rig.stream(), gather.table.pages[0].memory, gather.host.tensor
+    stream, memory, host = ctx.stream(), gather.table.pages[0].memory, gather.host.tensor
 
-    def measure(finding: Finding, to_host: Callable[[], None], to_device: Callable[[], None]) -> None:
+    def measure(status: Status, to_host: Callable[[], None], to_device: Callable[[], None]) -> None:
         def gb_per_s(launch: Callable[[], None]) -> float:
             times_s: list[float] = []
             while len(times_s) < _REPEATS and sum(times_s) < _MOST_TIMING_S:
                 started = time.perf_counter()
                 launch()
-                stream.synchronize(rig.timeout_s)
+                stream.synchronize(ctx.timeout_s)
                 times_s.append(time.perf_counter() - started)
             return round(gather.size_bytes / min(times_s) / 1e9, 2)
 
         try:
-            finding.to_device_gb_per_s, finding.to_host_gb_per_s = gb_per_s(to_device), gb_per_s(to_host)
+            status.to_device_gb_per_s, status.to_host_gb_per_s = gb_per_s(to_device), gb_per_s(to_host)
         except Exception as error:  # noqa: BLE001 - a fault at this size makes only this part broken
-            finding.state, finding.reason = State.BROKEN, describe(error)
+            status.state, status.reason = State.BROKEN, describe(error)
 
     basics = found.capabilities["streams_and_copies"]
     measure(basics, partial(stream.copy, host, memory), partial(stream.copy, memory, host))
-    for name, finding in found.kernels.items():
-        kernel, _ = load_kernel(rig.device, name)
-        if kernel and finding.state is State.WORKS and not any(map(kernel.refusal, plans)):
-            measure(finding, partial(kernel.launch, gather, stream), partial(kernel.launch, scatter, stream))
+    for name, status in found.kernels.items():
+        kernel, _ = load_kernel(ctx.device, name)
+        if kernel and status.state is State.WORKS and not any(map(kernel.refusal, plans)):
+            measure(status, partial(kernel.launch, gather, stream), partial(kernel.launch, scatter, stream))
 
 
-def _typical_plans(rig: Rig) -> tuple[CopyPlan, CopyPlan]:
+def _typical_plans(ctx: Context) -> tuple[CopyPlan, CopyPlan]:
     layer_bytes = _BLOCKS * _RUN_BYTES
-    memory, host = rig.device.allocate(_PAGES * layer_bytes), rig.blank_host(_PAGES * layer_bytes)
+    memory, host = ctx.device.allocate(_PAGES * layer_bytes), ctx.blank_host(_PAGES * layer_bytes)
     table = PageTable(
         Pages(memory, layer * layer_bytes, _BLOCKS, _RUN_BYTES, _RUN_BYTES) for layer in range(_PAGES)
     )
-    ids = rig.random.sample(range(_BLOCKS), _BLOCKS)
+    ids = ctx.random.sample(range(_BLOCKS), _BLOCKS)
     return CopyPlan(Direction.TO_HOST, table, ids, host), CopyPlan(Direction.TO_DEVICE, table, ids, host)
 
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from kvhal.conformance import Outcome, Suite, cases, peer
-from kvhal.conformance.check import CheckError
-from kvhal.conformance.rig import Rig
+from kvhal.conformance.assertions import CheckError
 from kvhal.hal import SKIP, Capability, CopyPlan, Device, Feature, State, Stream
 from kvhal_backends import sim as sim_module
 from kvhal_backends.cpu import CpuDevice, InlineStream, Lane
@@ -313,11 +312,11 @@ while os.read(int(sys.argv[1]), 4096): pass
     monkeypatch.setattr(peer, "_PROGRAM", ready_then_silent)
     sides = []
 
-    def side(rig, link):
-        sides.append(link)
+    def side(channel):
+        sides.append(channel)
 
     with closing(peer.Peer()) as other, pytest.raises(CheckError, match=r"was silent for 0\.05 s"):
-        other.converse(Rig(cpu, 0.05, ""), side, side)
+        other.converse(cpu, 0.05, side, "side")
     assert sides
 
 

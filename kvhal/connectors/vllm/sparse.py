@@ -1,4 +1,4 @@
-"""Sparse attention in a vLLM worker: what is refused, and the part that every backend's adapter shares.
+"""Sparse attention in a vLLM worker: the part that every backend's adapter shares.
 
 An adapter is dense until the connector attaches it, with the same settings that go into the keys of the KV.
 """
@@ -14,9 +14,8 @@ import torch
 
 from kvhal.config.values import format_size
 from kvhal.connectors.vllm.messages import Load
-from kvhal.connectors.vllm.sparse_hook import ADAPTERS
-from kvhal.connectors.vllm.versions import GroupInfo, fails_loads_by_request, installed_version
-from kvhal.errors import SetupError
+from kvhal.connectors.vllm.sparse_hook import ADAPTERS, check_engine, refuse
+from kvhal.connectors.vllm.versions import GroupInfo, installed_version
 from kvhal.hal import SKIP, device_of
 from kvhal.hal.loader import best_hash_kernel
 from kvhal.hal.sparse_kernel import BLOCK_SIZES
@@ -26,36 +25,6 @@ from kvhal.sparse.selection import Selector, Step
 log = logging.getLogger(__name__)
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def refuse(reason: str, instead: str = "") -> SetupError:
-    return SetupError(f"sparse is set, but {reason}; {instead and instead + ', or '}set sparse to null")
-
-
-def check_engine(config: Any) -> None:
-    parallel, model = config.parallel_config, config.model_config
-    if (device_type := config.device_config.device_type) == "npu":
-        raise refuse("vLLM-Ascend takes its attention from a fixed table, and has no hook for a plug-in")
-    if device_type not in ("cpu", "cuda"):
-        raise refuse(f"kvhal has no sparse attention for vLLM's {device_type} platform")
-    if not fails_loads_by_request():
-        raise refuse(f"vLLM {installed_version()} is too old for it", "use 0.32 or later")
-    for used, what in (
-        (config.speculative_config is not None, "speculative decoding"),
-        (parallel.decode_context_parallel_size > 1, "decode context parallelism"),
-        (getattr(parallel, "use_ubatching", False), "dual-batch overlap"),
-        (getattr(model, "enable_sleep_mode", False), "sleep mode"),
-        (config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"), "a quantised KV cache"),
-    ):
-        if used:
-            raise refuse(f"it does not support {what}", "start without that")
-    for used, what in (
-        (model.is_encoder_decoder, "an encoder and a decoder"),
-        (getattr(model, "is_mm_prefix_lm", False), "bidirectional attention over media"),
-        (getattr(model, "rswa_window", None), "a reference sliding window"),
-    ):
-        if used:
-            raise refuse(f"it does not support a model with {what}")
 
 
 def check_connector(config: Any, groups: Sequence[GroupInfo], beside_other_connectors: bool) -> None:

@@ -1,4 +1,4 @@
-"""Where vLLM's attention-backend registry finds the backends that have a sparse form.
+"""The attention backends that have a sparse form, as vLLM's registry finds them, and the engines refused.
 
 Plug-ins load before an engine's settings are known, so each name here is resolved only when vLLM asks for it.
 Unless that engine's connector has `sparse` set, the answer is vLLM's own class.
@@ -7,6 +7,7 @@ Unless that engine's connector has `sparse` set, the answer is vLLM's own class.
 import importlib
 from typing import Any
 
+from kvhal.connectors.vllm.versions import fails_loads_by_request, installed_version
 from kvhal.errors import SetupError
 
 ADAPTERS = {
@@ -46,14 +47,39 @@ def _is_wanted() -> bool:
     from kvhal.config.settings import resolve
 
     try:
-        if (
-            resolve(transfer.kv_connector_extra_config or {}, "kv_connector_extra_config").settings.sparse
-            is None
-        ):
-            return False
+        settings = resolve(transfer.kv_connector_extra_config or {}, "kv_connector_extra_config").settings
     except SetupError:  # The connector reports it.
         return False
-    from kvhal.connectors.vllm.sparse import check_engine
+    if settings.sparse is not None:
+        check_engine(config)  # Before the weights are loaded.
+    return settings.sparse is not None
 
-    check_engine(config)  # Before the weights are loaded.
-    return True
+
+def refuse(reason: str, instead: str = "") -> SetupError:
+    return SetupError(f"sparse is set, but {reason}; {instead and instead + ', or '}set sparse to null")
+
+
+def check_engine(config: Any) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    if (device_type := config.device_config.device_type) == "npu":
+        raise refuse("vLLM-Ascend takes its attention from a fixed table, and has no hook for a plug-in")
+    if device_type not in ("cpu", "cuda"):
+        raise refuse(f"kvhal has no sparse attention for vLLM's {device_type} platform")
+    if not fails_loads_by_request():
+        raise refuse(f"vLLM {installed_version()} is too old for it", "use 0.32 or later")
+    for used, what in (
+        (config.speculative_config is not None, "speculative decoding"),
+        (parallel.decode_context_parallel_size > 1, "decode context parallelism"),
+        (getattr(parallel, "use_ubatching", False), "dual-batch overlap"),
+        (getattr(model, "enable_sleep_mode", False), "sleep mode"),
+        (config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"), "a quantised KV cache"),
+    ):
+        if used:
+            raise refuse(f"it does not support {what}", "start without that")
+    for used, what in (
+        (model.is_encoder_decoder, "an encoder and a decoder"),
+        (getattr(model, "is_mm_prefix_lm", False), "bidirectional attention over media"),
+        (getattr(model, "rswa_window", None), "a reference sliding window"),
+    ):
+        if used:
+            raise refuse(f"it does not support a model with {what}")
