@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from kvhal.hal import Device, DeviceError, Event, HalError, OutOfMemoryError, Stream, Token
-from kvhal_backends.host_ipc import SharedBytes, SharedSignal
+from kvhal_backends.host_ipc import SharedSignal
 
 # torch hands out streams from a pool of this many in turn, so two new ones may be the same.
 _STREAM_POOL = 32
@@ -133,7 +133,7 @@ class ExportedEvent(AcceleratorEvent):
         super().__init__(device, shareable=True)
         self._signal = SharedSignal.create()
         self._shared = device.api.Event(interprocess=True)
-        self.token: Token = {**self._signal.token(), "event": self._shared.ipc_handle().hex()}
+        self.token: Token = {**self._signal.memory.token, "event": self._shared.ipc_handle().hex()}
 
     def publish(self, mark: Mark) -> None:
         error, announce = mark.error, self._signal.begin()
@@ -145,18 +145,12 @@ class ExportedEvent(AcceleratorEvent):
         announce(error)
 
 
-class _ImportedSignal(SharedSignal):
-    @property
-    def ever_recorded(self) -> bool:
-        """Vendors disagree on whether an event that was never recorded is complete."""
-        return bool(self._counters.begun)
-
-
 class ImportedEvent(AcceleratorEvent):
+    """Vendors disagree on whether an event that was never recorded is complete, so the signal decides."""
+
     def __init__(self, device: "StreamDevice", token: Token) -> None:
         super().__init__(device, shareable=True)
-        self._file = SharedBytes.open(token)
-        self._signal = _ImportedSignal(self._file)
+        self._signal = SharedSignal.open(token)
         handle = bytes.fromhex(str(token["event"]))
         self._shared = device.api.Event.from_ipc_handle(device.torch_device, handle)
 
@@ -178,7 +172,7 @@ class ImportedEvent(AcceleratorEvent):
             with suppress(DeviceError):  # A failure is raised below, once the work has ended.
                 if not announced(0):
                     return False
-            exported = self._file.still_exported()
+            exported = self._signal.memory.still_exported()
             if not (ended := bool(self._shared.query())) and not exported:
                 raise DeviceError("the process that recorded the event ended before its work did")
             return ended

@@ -51,16 +51,9 @@ class Mark:
     def wait(self, timeout_s: float | None) -> bool:
         if not self.reached.wait(None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)):
             return False
-        if self.error is not None:
-            raise failure(self.error)
+        if (error := self.error) is not None:
+            raise DeviceError(f"work on a stream failed: {str(error) or type(error).__name__}") from error
         return True
-
-
-def failure(error: BaseException) -> DeviceError:
-    """What an event raises for failed work."""
-    reported = DeviceError(f"work on a stream failed: {str(error) or type(error).__name__}")
-    reported.__cause__ = error
-    return reported
 
 
 class CpuEvent(Event):
@@ -85,7 +78,7 @@ class CpuEvent(Event):
         return self.mark.time_s - start.mark.time_s
 
 
-class Lane:
+class StepRunner:
     """Runs a stream's steps, carrying a failure on to the next mark."""
 
     def __init__(self) -> None:
@@ -111,23 +104,23 @@ class _StepStream(Stream):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._lane = Lane()
+        self._runner = StepRunner()
 
     @abstractmethod
     def _enqueue(self, step: Callable[[], None]) -> None: ...
 
     def _submit(self, work: Callable[[], object]) -> None:
-        lane = self._lane
-        self._enqueue(lambda: lane.work(work))
+        runner = self._runner
+        self._enqueue(lambda: runner.work(work))
 
     def _record(self, event: Event) -> None:
         assert isinstance(event, CpuEvent)
-        lane, mark = self._lane, Mark()
+        runner, mark = self._runner, Mark()
         announce = event.signal.begin() if event.signal is not None else None
         event.mark = mark
 
         def reach() -> None:
-            error = lane.take_error()
+            error = runner.take_error()
             if announce is not None:
                 announce(error)
             mark.reach(error)
@@ -136,8 +129,8 @@ class _StepStream(Stream):
 
     def _wait(self, event: Event) -> None:
         assert isinstance(event, CpuEvent)
-        lane, wait = self._lane, event.latest()
-        self._enqueue(lambda: lane.work(lambda: wait(None), always=True))
+        runner, wait = self._runner, event.latest()
+        self._enqueue(lambda: runner.work(lambda: wait(None), always=True))
 
 
 class InlineStream(_StepStream):
@@ -247,7 +240,7 @@ class CpuDevice(Device):
     def _export_memory(self, tensor: torch.Tensor) -> Token:
         if (shared := SharedBytes.holding(tensor)) is None:
             raise ValueError("the tensor is in private memory; get it from allocate(..., shareable=True)")
-        return {**shared.token(), "offset": tensor.data_ptr() - shared.address}
+        return {**shared.token, "offset": tensor.data_ptr() - shared.address}
 
     def _open_memory(self, handle: MemoryHandle) -> torch.Tensor:
         whole, offset = SharedBytes.open(handle.token).tensor(), handle.token.get("offset")
@@ -258,7 +251,7 @@ class CpuDevice(Device):
     def _export_event(self, event: Event) -> Token:
         assert isinstance(event, CpuEvent)
         assert event.signal is not None
-        return event.signal.token()
+        return event.signal.memory.token
 
     def _open_event(self, handle: EventHandle) -> Event:
         return CpuEvent(self, signal=SharedSignal.open(handle.token))

@@ -28,7 +28,7 @@ class SharedBytes(mmap.mmap):
     _created: ClassVar["weakref.WeakValueDictionary[int, SharedBytes]"] = weakref.WeakValueDictionary()
 
     address: int
-    _token: Token
+    token: Token
 
     @staticmethod
     def unavailable() -> str | None:
@@ -49,7 +49,7 @@ class SharedBytes(mmap.mmap):
             os.close(descriptor)
             raise
         weakref.finalize(shared, os.close, descriptor)
-        shared._token = {"pid": os.getpid(), "fd": descriptor, "name": name}
+        shared.token = {"pid": os.getpid(), "fd": descriptor, "name": name}
         shared.address = ctypes.addressof(ctypes.c_char.from_buffer(shared))
         cls._created[shared.address] = shared
         return shared
@@ -62,7 +62,7 @@ class SharedBytes(mmap.mmap):
                 with open(path, "r+b", buffering=0) as file:
                     if _names(f"/proc/self/fd/{file.fileno()}", token):
                         shared = cls(file.fileno(), 0)
-                        shared._token = token
+                        shared.token = token
                         return shared
             cause = "it is gone, or out of reach"
         except (KeyError, ValueError, OSError) as error:
@@ -79,11 +79,8 @@ class SharedBytes(mmap.mmap):
     def tensor(self) -> torch.Tensor:
         return torch.frombuffer(self, dtype=torch.uint8)
 
-    def token(self) -> Token:
-        return self._token
-
     def still_exported(self) -> bool:
-        return _names(_path(self._token), self._token)
+        return _names(_path(self.token), self.token)
 
 
 def _path(token: Token) -> str:
@@ -114,7 +111,7 @@ class SharedSignal:
     def __init__(self, shared: SharedBytes) -> None:
         if len(shared) != ctypes.sizeof(_Counters):
             raise DeviceError("the handle does not name an event; export it again")
-        self._shared = shared
+        self.memory = shared
         self._counters = _Counters.from_buffer(shared)
         self._lock = threading.Lock()
         self._running: set[int] = set()
@@ -127,8 +124,9 @@ class SharedSignal:
     def open(cls, token: Token) -> "SharedSignal":
         return cls(SharedBytes.open(token))
 
-    def token(self) -> Token:
-        return self._shared.token()
+    @property
+    def ever_recorded(self) -> bool:
+        return bool(self._counters.begun)
 
     def begin(self) -> Callable[[BaseException | None], None]:
         """Start a record. Call the result, with the work's error if any, when it ends."""
@@ -155,7 +153,7 @@ class SharedSignal:
     def _wait(self, number: int, timeout_s: float | None) -> bool:
         counters, started = self._counters, time.monotonic()
         while counters.ended < number:
-            if not self._shared.still_exported() and counters.ended < number:
+            if not self.memory.still_exported() and counters.ended < number:
                 raise DeviceError("the process that recorded the event ended before its work did")
             waited = time.monotonic() - started
             if timeout_s is not None and waited >= timeout_s:

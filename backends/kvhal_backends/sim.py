@@ -29,7 +29,7 @@ from kvhal.hal import (
     State,
     Stream,
 )
-from kvhal_backends.cpu import Lane, failure
+from kvhal_backends.cpu import CpuEvent, Mark, StepRunner
 
 _DEVICES = 16
 _MEMORY_BYTES = 16 << 30
@@ -46,13 +46,10 @@ class Faults:
     total_pin_bytes: int | None = None
 
 
-@dataclass(eq=False)
-class _Mark:
-    stream: "SimStream"
-    polls_left: int
-    reached: bool = False
-    error: BaseException | None = None
-    time_s: float = 0.0
+class _Mark(Mark):
+    def __init__(self, stream: "SimStream", polls_left: int) -> None:
+        super().__init__()
+        self.stream, self.polls_left = stream, polls_left
 
 
 @dataclass
@@ -60,27 +57,17 @@ class _Await:
     mark: _Mark
 
 
-class SimEvent(Event):
+class SimEvent(CpuEvent):
     device: "SimDevice"
-    mark: _Mark | None = None
+    mark: _Mark | None
 
     def _wait(self, timeout_s: float | None) -> bool:
         if (mark := self.mark) is None:
             return True
-        if timeout_s == 0 and not mark.reached and mark.polls_left > 0:
+        if timeout_s == 0 and not mark.reached.is_set() and mark.polls_left > 0:
             mark.polls_left -= 1
             return False
-        if not self.device.run_until(mark, timeout_s):
-            return False
-        if mark.error is not None:
-            raise failure(mark.error)
-        return True
-
-    def _seconds_since(self, start: Event) -> float:
-        assert isinstance(start, SimEvent)
-        if self.mark is None or start.mark is None:
-            raise ValueError("an event was never recorded; record both before comparing them")
-        return self.mark.time_s - start.mark.time_s
+        return self.device.run_until(mark, timeout_s) and mark.wait(0)
 
 
 class SimStream(Stream):
@@ -89,7 +76,7 @@ class SimStream(Stream):
     def __init__(self, device: "SimDevice") -> None:
         super().__init__(device)
         self.steps: deque[Callable[[], object] | _Mark | _Await] = deque()
-        self.lane = Lane()
+        self.runner = StepRunner()
 
     def _submit(self, work: Callable[[], object]) -> None:
         self.steps.append(work)
@@ -185,13 +172,13 @@ class SimDevice(Device):
         limit_s = threading.TIMEOUT_MAX if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
         started = time.monotonic()
         with self._running:
-            if not self._running.wait_for(lambda: mark.reached or not self._stalls, limit_s):
+            if not self._running.wait_for(lambda: mark.reached.is_set() or not self._stalls, limit_s):
                 return False
-            while not mark.reached:
+            while not mark.reached.is_set():
                 self._step(self.random.choice(self._streams_needed(mark)))
                 if 0 < limit_s < time.monotonic() - started:
                     break
-        return mark.reached
+        return mark.reached.is_set()
 
     def _streams_needed(self, goal: _Mark) -> list[SimStream]:
         """The streams whose next step `goal` depends on and that can take it now."""
@@ -200,27 +187,27 @@ class SimDevice(Device):
         while marks:
             mark = marks.pop()
             steps = mark.stream.steps
-            if not isinstance(steps[0], _Await) or steps[0].mark.reached:
+            if not isinstance(steps[0], _Await) or steps[0].mark.reached.is_set():
                 ready[mark.stream] = None
             position = 0
             while (step := steps[position]) is not mark:
-                if isinstance(step, _Await) and not step.mark.reached and step.mark not in seen:
+                if isinstance(step, _Await) and not step.mark.reached.is_set() and step.mark not in seen:
                     seen.add(step.mark)
                     marks.append(step.mark)
                 position += 1
         return list(ready)
 
     def _step(self, stream: SimStream) -> None:
-        step, lane = stream.steps.popleft(), stream.lane
+        step, runner = stream.steps.popleft(), stream.runner
         if isinstance(step, _Mark):
-            step.error, step.time_s, step.reached = lane.take_error(), time.perf_counter(), True
+            step.reach(runner.take_error())
         elif isinstance(step, _Await):
-            lane.error = lane.error or step.mark.error
+            runner.error = runner.error or step.mark.error
         elif self.faults.failing_work > 0 and stream is not self._compute:
             self.faults.failing_work -= 1
-            lane.error = lane.error or DeviceError("injected fault")
+            runner.error = runner.error or DeviceError("injected fault")
         else:
-            lane.work(step)
+            runner.work(step)
 
     def _allocate(self, size_bytes: int, shareable: bool) -> torch.Tensor:
         if size_bytes > (free := self.free_memory_bytes()):

@@ -18,6 +18,7 @@ import torch
 from kvhal.conformance.assertions import CheckError
 from kvhal.conformance.peer import Peer
 from kvhal.hal import Device, DeviceError, Feature, HostMemory, Stream
+from kvhal.hal.tuning import best_seconds
 
 T = TypeVar("T")
 
@@ -116,14 +117,10 @@ class Context:
         self._streams, self._held, self._ballast = [], [], None
 
     def _weigh_ballast(self) -> tuple[torch.Tensor, torch.Tensor, float]:
-        host = self.blank_host(_BALLAST_BYTES)
-        target, stream, times_s = self.device.allocate(_BALLAST_BYTES), self.stream(), []
-        for _ in range(2):
-            started = time.perf_counter()
-            stream.copy(target, host.tensor)
-            stream.synchronize(self.timeout_s)
-            times_s.append(time.perf_counter() - started)
-        return target, host.tensor, min(times_s)
+        """The target and the source of a large copy, and the seconds that it takes."""
+        source, target = self.blank_host(_BALLAST_BYTES).tensor, self.device.allocate(_BALLAST_BYTES)
+        stream = self.stream()
+        return target, source, best_seconds(lambda: stream.copy(target, source), stream, self.timeout_s)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kvhal.conformance.assertions import Skip, require_same
 from kvhal.conformance.check import Context, check, in_thread
 from kvhal.hal import SKIP, CopyPlan, Direction, HostMemory, Pages, PageTable
+from kvhal.hal.selftest import copy_by_definition
 
 _MARGIN_BYTES = 256
 
@@ -22,6 +23,10 @@ class _Shape(NamedTuple):
     run_bytes: int
     repeat: int = 1
     inner_stride: int = 0
+
+    def end(self, blocks: int) -> int:
+        last_run = (blocks - 1) * self.block_stride + (self.repeat - 1) * self.inner_stride
+        return self.offset + last_run + self.run_bytes
 
 
 @dataclass(frozen=True)
@@ -149,11 +154,9 @@ def _compare(
     stream, refusal, launched = ctx.stream(), None, False
     for trial, direction in [(one, way) for one in trials for way in one.directions]:
         blocks = max(0, *trial.block_ids) + 2  # The last is never copied.
-        size = _MARGIN_BYTES + max(
-            _run_offset(s, blocks - 1, s.repeat - 1) + s.run_bytes for s in trial.shapes
-        )
-        homes = [0 if one_allocation else number for number in range(len(trial.shapes))]
-        memories = [ctx.device.allocate(size) for _ in set(homes)]
+        size = _MARGIN_BYTES + max(shape.end(blocks) for shape in trial.shapes)
+        memory_numbers = [0 if one_allocation else number for number in range(len(trial.shapes))]
+        memories = [ctx.device.allocate(size) for _ in set(memory_numbers)]
         images = [ctx.host(ctx.random.randbytes(size)) for _ in memories]
 
         per_slot = len(trial.block_ids) // len(trial.slots)
@@ -162,15 +165,16 @@ def _compare(
         data = ctx.random.randbytes(max(slots) + pitch + _MARGIN_BYTES)
         host = _pageable(data) if pageable else ctx.host(data, segment_bytes=segment_bytes)
 
-        table = PageTable(
-            Pages(memories[home], shape.offset, blocks, *shape[1:])
-            for home, shape in zip(homes, trial.shapes, strict=True)
-        )
-        plan = CopyPlan(direction, table, trial.block_ids, host, slots)
+        parts = [
+            Pages(memories[number], shape.offset, blocks, *shape[1:])
+            for number, shape in zip(memory_numbers, trial.shapes, strict=True)
+        ]
+        plan = CopyPlan(direction, PageTable(parts), trial.block_ids, host, slots)
         if (refusal := ctx.kernel.refusal(plan)) is not None:
             continue
         on_host, on_device = bytearray(data), [bytearray(image.view) for image in images]
-        _model(trial, direction, slots, on_host, [on_device[home] for home in homes])
+        views = (memoryview(on_device[number]) for number in memory_numbers)
+        copy_by_definition(plan, memoryview(on_host), list(zip(parts, views, strict=True)))
 
         if busy:
             for memory in memories:  # A recycled allocation may hold the right bytes already.
@@ -179,7 +183,7 @@ def _compare(
         for memory, image in zip(memories, images, strict=True):
             stream.copy(memory, image.tensor)
         ctx.kernel.launch(plan, stream)
-        del plan, table  # Whatever the copy needs, the kernel must keep alive.
+        del plan, parts  # Whatever the copy needs, the kernel must keep alive.
         for memory, image in zip(memories, images, strict=True):
             stream.copy(image.tensor, memory)
         stream.synchronize(ctx.timeout_s)
@@ -191,28 +195,6 @@ def _compare(
         launched = True
     if not launched:
         raise Skip(f"the kernel refuses these plans: {refusal}")
-
-
-def _model(
-    trial: _Trial, direction: Direction, slots: Sequence[int], host: bytearray, device: Sequence[bytearray]
-) -> None:
-    """The slot layout, from its definition: for each pages, for each of the slot's blocks, its runs."""
-    per_slot = len(trial.block_ids) // len(slots)
-    for number, cursor in enumerate(slots):
-        for shape, memory in zip(trial.shapes, device, strict=True):
-            for block in trial.block_ids[number * per_slot : (number + 1) * per_slot]:
-                for run in range(shape.repeat):
-                    start = _run_offset(shape, block, run)
-                    paged, packed = (slice(at, at + shape.run_bytes) for at in (start, cursor))
-                    if block != SKIP and direction is Direction.TO_HOST:
-                        host[packed] = memory[paged]
-                    elif block != SKIP:
-                        memory[paged] = host[packed]
-                    cursor += shape.run_bytes
-
-
-def _run_offset(shape: _Shape, block: int, run: int) -> int:
-    return shape.offset + block * shape.block_stride + run * shape.inner_stride
 
 
 def _pageable(data: bytes) -> HostMemory:

@@ -78,11 +78,8 @@ def a_wait_times_out_and_cancels_nothing(ctx: Context) -> None:
 
 @check(Feature.EVENT_TIMING, probed=True)
 def timed_events_measure_seconds(ctx: Context) -> None:
-    start, end, stream = (
-        ctx.device.create_event(timing=True),
-        ctx.device.create_event(timing=True),
-        ctx.stream(),
-    )
+    start, end = ctx.device.create_event(timing=True), ctx.device.create_event(timing=True)
+    stream = ctx.stream()
     with raises(ValueError, "timing events that were never recorded"):
         end.seconds_since(start)
     began, pause_s = time.perf_counter(), 0.02

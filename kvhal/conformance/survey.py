@@ -1,6 +1,5 @@
 """What `kvhal probe` reports: the state of each platform, found by running a few of the checks."""
 
-import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -29,12 +28,11 @@ from kvhal.hal import (
 )
 from kvhal.hal.copier import AUTO
 from kvhal.hal.loader import HASH_KERNELS
+from kvhal.hal.tuning import best_seconds
 
 _TIMEOUT_S = 30.0
 # The plan that is timed, and that `auto` is asked about: 64 MiB in runs of 32 KiB, in scattered blocks.
 _PAGES, _BLOCKS, _RUN_BYTES = 32, 64, 32 << 10
-_REPEATS = 3
-_MOST_TIMING_S = 0.5
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Platform:
     devices: int = 0
     evidence: Evidence | None = None
     device: DeviceInfo | None = None
-    """The first, which is the one that was tried."""
+    """The first device, which is the one that was tried."""
     capabilities: dict[str, Status] = field(default_factory=dict)
     kernels: dict[str, Status] = field(default_factory=dict)
     auto_kernel: str | None = None
@@ -140,16 +138,10 @@ def _time_copies(ctx: Context, found: Platform) -> None:
         return
     stream, memory, host = ctx.stream(), gather.table.pages[0].memory, gather.host.tensor
 
-    def measure(status: Status, to_host: Callable[[], None], to_device: Callable[[], None]) -> None:
-        def gb_per_s(launch: Callable[[], None]) -> float:
-            times_s: list[float] = []
-            while len(times_s) < _REPEATS and sum(times_s) < _MOST_TIMING_S:
-                started = time.perf_counter()
-                launch()
-                stream.synchronize(ctx.timeout_s)
-                times_s.append(time.perf_counter() - started)
-            return round(gather.size_bytes / min(times_s) / 1e9, 2)
+    def gb_per_s(queue: Callable[[], None]) -> float:
+        return round(gather.size_bytes / best_seconds(queue, stream, ctx.timeout_s) / 1e9, 2)
 
+    def measure(status: Status, to_host: Callable[[], None], to_device: Callable[[], None]) -> None:
         try:
             status.to_device_gb_per_s, status.to_host_gb_per_s = gb_per_s(to_device), gb_per_s(to_host)
         except Exception as error:  # noqa: BLE001 - a fault at this size makes only this part broken

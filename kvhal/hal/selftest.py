@@ -5,6 +5,7 @@ operator, holds for the torch kernel too, and does not depend on that kernel wor
 """
 
 import random
+from collections.abc import Sequence
 from itertools import product
 
 from kvhal.hal.errors import DeviceError, UnavailableError
@@ -47,7 +48,9 @@ def self_test(kernel: Kernel) -> None:
                 stream.copy(image, memory)
             finally:  # Even after a failed launch, nothing may be running when the memory is unpinned.
                 stream.synchronize(_TIMEOUT_S)
-            if bytes(host.view) != _expected(plan, noise):
+            expected = memoryview(bytearray(noise))
+            copy_by_definition(plan, expected, [(pages, expected[_MEMORY_BYTES:]) for pages in table.pages])
+            if bytes(host.view) != bytes(expected):
                 raise DeviceError(f"its {direction.value} leaves wrong bytes")
             compared = True
     host.close()
@@ -55,14 +58,16 @@ def self_test(kernel: Kernel) -> None:
         raise UnavailableError("it refuses every plan that it could be checked with")
 
 
-def _expected(plan: CopyPlan, before: bytes) -> bytearray:
-    after, count = bytearray(before), plan.blocks_per_slot
+def copy_by_definition(plan: CopyPlan, host: memoryview, images: Sequence[tuple[Pages, memoryview]]) -> None:
+    """Carry out `plan` between `host` and, for each of its pages, an image of that one's device memory."""
+    count = plan.blocks_per_slot
     for number, cursor in enumerate(plan.slot_offsets):
-        for pages in plan.table.pages:
-            for block, run in product(_BLOCK_IDS[number * count :][:count], range(pages.repeat)):
-                paged = _MEMORY_BYTES + pages.offset + block * pages.block_stride + run * pages.inner_stride
-                target, source = (cursor, paged) if plan.direction is Direction.TO_HOST else (paged, cursor)
-                if block != SKIP:
-                    after[target : target + pages.run_bytes] = before[source : source + pages.run_bytes]
+        for pages, image in images:
+            for block, run in product(plan.block_ids[number * count :][:count], range(pages.repeat)):
+                start = pages.offset + block * pages.block_stride + run * pages.inner_stride
+                paged, packed = (slice(at, at + pages.run_bytes) for at in (start, cursor))
+                if block != SKIP and plan.direction is Direction.TO_HOST:
+                    host[packed] = image[paged]
+                elif block != SKIP:
+                    image[paged] = host[packed]
                 cursor += pages.run_bytes
-    return after

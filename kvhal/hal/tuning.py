@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kvhal.hal.device import Device, Stream
 from kvhal.hal.kernel import Kernel
@@ -59,14 +59,18 @@ def ranked(kernels: Sequence[Kernel], timings: Timings, plan: CopyPlan) -> list[
 
 
 def _seconds(kernel: Kernel, plan: CopyPlan, stream: Stream) -> float:
-    """On the host's clock, as the work of queueing is part of a kernel's cost."""
+    return best_seconds(lambda: kernel.launch(plan, stream), stream, _TIMEOUT_S)
+
+
+def best_seconds(queue: Callable[[], None], stream: Stream, timeout_s: float) -> float:
+    """The shortest of two or three runs, on the host's clock, as queueing is part of a copy's cost."""
     times_s: list[float] = []
-    # The first also allocates, so there is always a second.
+    # The first run also allocates, so there is always a second.
     while len(times_s) < 2 or (len(times_s) < _REPEATS and times_s[-1] < _ENOUGH_S):
         started = time.perf_counter()
         try:
-            kernel.launch(plan, stream)
+            queue()
         finally:
-            stream.synchronize(_TIMEOUT_S)
+            stream.synchronize(timeout_s)
         times_s.append(time.perf_counter() - started)
     return min(times_s)

@@ -12,7 +12,7 @@ from kvhal.conformance import Outcome, Suite, cases, peer
 from kvhal.conformance.assertions import CheckError
 from kvhal.hal import SKIP, Capability, CopyPlan, Device, Feature, State, Stream
 from kvhal_backends import sim as sim_module
-from kvhal_backends.cpu import CpuDevice, InlineStream, Lane
+from kvhal_backends.cpu import CpuDevice, InlineStream, StepRunner
 from kvhal_backends.host_ipc import SharedSignal
 from kvhal_backends.sim import SimDevice, SimEvent, SimStream
 from kvhal_kernels.reference import TorchKernel
@@ -171,11 +171,11 @@ DEVICE_FAULTS = {
         ["events.timed_events_measure_seconds"],
     ),
     "errors swallowed": (
-        ("sim", Lane, "take_error", lambda real, lane: None),
+        ("sim", StepRunner, "take_error", lambda real, runner: None),
         ["errors.a_failure_surfaces_on_the_next_event_only"],
     ),
     "errors never cleared": (
-        ("sim", Lane, "take_error", lambda real, lane: lane.error),
+        ("sim", StepRunner, "take_error", lambda real, runner: runner.error),
         ["errors.a_stream_and_its_event_recover"],
     ),
     "the vendor's own error": (
