@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from kvhal.admin.verify import trial
-from kvhal.admin.verify.client import Client, Completion
-from kvhal.admin.verify.figures import Figures
+from kvhal.admin.verify.client import Client
 from kvhal.admin.verify.verdicts import Outcome
 from kvhal.bench.spread import Spread
 
@@ -37,14 +36,6 @@ class Report(Struct):
     """A length with a round that proved no hit, or gave a wrong answer, has no result."""
 
 
-class _Round(trial.Trial):
-    own_hit: Completion | None = None
-
-    def _own_hit(self, prompt: list[int], before: Figures) -> Completion | None:
-        self.own_hit = super()._own_hit(prompt, before)
-        return self.own_hit
-
-
 class _UnprovenError(Exception):
     pass
 
@@ -62,16 +53,15 @@ def measure_server(
     report = Report(writer.model, rounds)
     for prefix in prefix_tokens:
         tokens = prefix and prefix + TAIL_TOKENS
+        trials = [trial.Trial(writer, reader, tokens, may_reset, 0, say) for _ in range(1 + rounds)]
         try:
-            report.results.append(
-                _measure([_Round(writer, reader, tokens, may_reset, 0, say) for _ in range(1 + rounds)])
-            )
+            report.results.append(_measure(trials))
         except _UnprovenError as error:
             report.failures.append(str(error))
     return report
 
 
-def _measure(rounds: list[_Round]) -> Result:
+def _measure(rounds: list[trial.Trial]) -> Result:
     """The first round only warms up."""
     reports = [_proven(one.run()) for one in rounds][1:]
     hits = [1e3 * (report.hit_seconds or 0) for report in reports]

@@ -16,12 +16,8 @@ from kvhal.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    servers.add_arguments(parser, "an idle server", "time the hits here, on what the first stored")
-    parser.add_argument(
-        "--reset",
-        action="store_true",
-        help="empty vLLM's own prefix cache in each round, for all its users, to get past it",
-    )
+    reset = "empty vLLM's own prefix cache in each round, for all its users, to get past it"
+    servers.add_arguments(parser, "an idle server", "time the hits here, on what the first stored", reset)
     parser.add_argument(
         "--tokens",
         type=flag(values.token_count),

@@ -97,12 +97,8 @@ def read_with_vllm(model_name: str, prompt: list[int], settings: dict[str, objec
         kv_transfer_config=connector,
         **on_host,
     )
-
-    def generate(tokens: list[int], count: int) -> Any:
-        sampling = SamplingParams(max_tokens=count, temperature=0)
-        return llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)[0]
-
-    generate(prompt[:_WARM_UP_TOKENS], 1)
+    warm_up = {"prompt_token_ids": prompt[:_WARM_UP_TOKENS]}
+    llm.generate(warm_up, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
     engine, answer = llm.llm_engine, None
     started = time.perf_counter()
     engine.add_request(

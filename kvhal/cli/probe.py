@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from kvhal.admin.text import printable
 from kvhal.config import Settings, load_settings
 from kvhal.errors import SetupError
 
@@ -72,20 +73,16 @@ def _survey(report: _Report, settings: Settings | None) -> None:
     report.asked = {
         key: getattr(settings, key) for key in ("platform", "transfer") if key in settings.sources
     }
-    asked = " and ".join(
-        f"{key} {value!r} from {settings.sources[key]}" for key, value in report.asked.items()
-    )
     try:
         name, kernel = choose(settings.platform, settings.transfer)
+        found = report.platforms[name]
+        for part in (found, found.kernels.get(kernel)):
+            if part is not None and part.state is State.BROKEN:
+                raise SetupError(part.reason)
+        report.selected = {"platform": name, "kernel": kernel}
     except Exception as error:  # noqa: BLE001 - a backend may raise anything
-        report.problems.append(f"cannot use {asked or 'the detected platform'}: {error}")
-        return
-    found = report.platforms[name]
-    for part in (found, found.kernels.get(kernel)):
-        if part is not None and part.state is State.BROKEN:
-            report.problems.append(f"cannot use {asked or 'the detected platform'}: {part.reason}")
-            return
-    report.selected = {"platform": name, "kernel": kernel}
+        asked = (f"{key} {value!r} from {settings.sources[key]}" for key, value in report.asked.items())
+        report.problems.append(f"cannot use {' and '.join(asked) or 'the detected platform'}: {error}")
 
 
 def _explain_torch(error: BaseException) -> str:
@@ -156,6 +153,6 @@ def _speeds(status: "Status") -> str:
 
 def _line(head: str, text: str) -> None:
     """Text comes from drivers and settings too, so control characters never reach the terminal."""
-    head, text = ("".join(char if char.isprintable() else " " for char in part) for part in (head, text))
+    head, text = printable(head), printable(text)
     indent = " " * min(len(head), _COLUMNS // 2)
     print(textwrap.fill(text, _COLUMNS, initial_indent=head, subsequent_indent=indent) or head.rstrip())

@@ -9,10 +9,11 @@ from kvhal.config import values
 from kvhal.errors import SetupError
 
 
-def add_arguments(parser: argparse.ArgumentParser, first: str, second: str) -> None:
-    """`first` and `second` say what each server is for."""
+def add_arguments(parser: argparse.ArgumentParser, first: str, second: str, reset: str) -> None:
+    """`first` and `second` say what each server is for, and `reset` is the help of --reset."""
     parser.add_argument("url", metavar="URL", help=f"{first}, such as http://localhost:8000")
     parser.add_argument("second_url", metavar="SECOND_URL", nargs="?", help=second)
+    parser.add_argument("--reset", action="store_true", help=reset)
     parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
     parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
     parser.add_argument(

@@ -17,12 +17,8 @@ _STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_TEST
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    servers.add_arguments(parser, "the server", "a server that should hit what the first stored")
-    parser.add_argument(
-        "--reset",
-        action="store_true",
-        help="empty vLLM's own prefix cache, for all its users, if that is the only way past it",
-    )
+    reset = "empty vLLM's own prefix cache, for all its users, if that is the only way past it"
+    servers.add_arguments(parser, "the server", "a server that should hit what the first stored", reset)
     parser.add_argument(
         "--tokens",
         type=flag(lambda text: values.token_count(prompt_tokens(text))),

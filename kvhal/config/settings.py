@@ -2,8 +2,7 @@
 
 import functools
 import logging
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from kvhal.config import peers, values
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.sparse import Sparse, read_sparse
 from kvhal.config.wording import named, nearest, printable, shown
-from kvhal.config.yaml_file import SettingsFile, read_file
+from kvhal.config.yaml_file import SettingsFile, file_named_by
 from kvhal.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -47,14 +46,6 @@ class Settings:
     def shares_entries(self) -> bool:
         """Whether entries outlive this process, or reach another."""
         return any((self.disk_path, self.remote_url, self.server))
-
-
-class Given(NamedTuple):
-    key: str
-    value: object
-    source: str
-    folder: Path
-    """What a relative path starts from."""
 
 
 class Resolved(NamedTuple):
@@ -107,12 +98,16 @@ def resolve(
 ) -> Resolved:
     """`file`, kvhal's or a peer's, takes the place of the one that a variable would name."""
     foreign = peers.Inputs(arguments, source, file, peer_flags or {}, READERS)
-    ours = (
-        *_from_file(None if foreign.has_file else file),
-        *_from_environment(),
-        *(Given(key, value, source, Path()) for key, value in arguments.items() if not foreign.has(key)),
-    )
-    own = {given.key: (_read(given), given.source) for given in ours}
+    own: dict[str, tuple[object, str]] = {}
+    if own_file := (None if foreign.has_file else file) or file_named_by(FILE_VARIABLE):
+        for key, value in own_file.content.items():
+            own[key] = _read(key, value, own_file.name, own_file.path.parent)
+    for key, variable, value in values.variables(PREFIX, READERS):
+        if variable not in (FILE_VARIABLE, LEVEL_VARIABLE):
+            own[key] = _read(key, value, f"the variable {variable}", Path())
+    for key, value in arguments.items():
+        if not foreign.has(key):
+            own[key] = _read(key, value, source, Path())
     translation = foreign.translate(own)
     chosen = {key: pair for key, pair in (translation.settings | own).items() if pair[0] is not None}
     fields: dict[str, Any] = {key: value for key, (value, _) in chosen.items()}
@@ -136,28 +131,14 @@ def log_once(note: str) -> None:
     log.warning("%s", printable(note))
 
 
-def _read(given: Given) -> object:
-    key, value, source, folder = given
+def _read(key: str, value: object, source: str, folder: Path) -> tuple[object, str]:
+    """The setting's value and its source. A relative path starts from `folder`."""
     if key not in READERS:
         raise SetupError(f"{named(key)!r} in {source} is not a setting; {_suggestion(key)}")
     try:
-        return None if values.is_blank(value) else READERS[key](value, folder)
+        return (None if values.is_blank(value) else READERS[key](value, folder)), source
     except ValueError as error:
         raise SetupError(f"{key} in {source} is {shown(value, key)}: {error}") from None
-
-
-def _from_file(file: SettingsFile | None) -> Iterator[Given]:
-    if file is None and (name := os.environ.get(FILE_VARIABLE, "").strip()):
-        file = read_file(name, FILE_VARIABLE)
-    if file is not None:
-        for key, value in file.content.items():
-            yield Given(key, value, file.name, file.path.parent)
-
-
-def _from_environment() -> Iterator[Given]:
-    for key, variable, value in values.variables(PREFIX, READERS):
-        if variable not in (FILE_VARIABLE, LEVEL_VARIABLE):
-            yield Given(key, value, f"the variable {variable}", Path())
 
 
 def _suggestion(key: object) -> str:

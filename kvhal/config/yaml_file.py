@@ -1,5 +1,6 @@
 """Reads a settings file, within limits, leaving every value as the text that was typed."""
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -51,6 +52,10 @@ def read_file(name: object, named_by: str) -> SettingsFile:
             f"cannot read the settings file {printable(path)}: {error.strerror}; check {named_by}"
         ) from None
     return SettingsFile(path, _parse(data, printable(path)))
+
+
+def file_named_by(variable: str) -> SettingsFile | None:
+    return read_file(name, variable) if (name := os.environ.get(variable, "").strip()) else None
 
 
 def _parse(data: bytes, file: str) -> dict[str, object]:

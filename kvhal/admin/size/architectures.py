@@ -43,10 +43,10 @@ class Layers(NamedTuple):
     kind: str
     layers: int
     token_bytes: int = 0
-    """What a token takes in all of them, on one rank."""
+    """The bytes that one token takes in all of these layers, on one rank."""
     state_bytes: int = 0
     window_tokens: int | None = None
-    """As a `Group` has it."""
+    """The window that a restore needs, as in `Group.window_tokens`."""
 
 
 class Architecture(NamedTuple):
@@ -152,9 +152,8 @@ def _layer_kinds(config: _Config, model_type: str) -> list[str]:
     elif "sliding_window_pattern" in values:
         period, other = config.number("sliding_window_pattern"), _WINDOW
     else:  # Qwen's configurations give a window that they do not use.
-        return [
-            _WINDOW if values.get("sliding_window") and not model_type.startswith("qwen") else _FULL
-        ] * layers
+        windowed = values.get("sliding_window") and not model_type.startswith("qwen")
+        return [_WINDOW if windowed else _FULL] * layers
     return [other if (layer + 1) % period else _FULL for layer in range(layers)]
 
 
@@ -180,9 +179,8 @@ def _state_bytes(config: _Config, model_type: str, item_bytes: int) -> int:
     channels = config.per_rank(keys[0]) * head_size
     groups = 1 if groups == 1 else config.per_rank(keys[2])  # A single group is copied to every rank.
     matrix_bytes = DTYPE_BYTES[matrix_dtype] if matrix_dtype else item_bytes
-    return (channels + 2 * groups * state_size) * (
-        kernel - 1
-    ) * item_bytes + channels * state_size * matrix_bytes
+    convolution_bytes = (channels + 2 * groups * state_size) * (kernel - 1) * item_bytes
+    return convolution_bytes + channels * state_size * matrix_bytes
 
 
 def _latent(config: _Config, model_type: str, kv_dtype: str) -> Architecture:

@@ -57,6 +57,8 @@ class Trial:
     may_reset: bool
     pause_s: float
     say: Callable[[str], None]
+    own_hit: Completion | None = None
+    """The answer from vLLM's own prefix cache, if the run got one."""
 
     def run(self) -> Report:
         report = Report(self.writer.model)
@@ -102,7 +104,7 @@ class Trial:
             checks["hit"], checks["answer"] = not_tested(_NO_WAY_PAST), not_tested("it takes a hit")
             return
         if store and store.after.prefix_caching and (own_hit := self._own_hit(prompt, store.after)):
-            references["vLLM's own hit"] = own_hit
+            references["vLLM's own hit"] = self.own_hit = own_hit
         if self.pause_s:
             self.say(f"Pausing for {self.pause_s:g} s")
             time.sleep(self.pause_s)

@@ -7,23 +7,15 @@ from pathlib import Path
 
 from kvhal.config import values
 from kvhal.config.peers import ports, stores
-from kvhal.config.peers.section import (
-    ENVIRONMENT,
-    Entry,
-    Section,
-    Translation,
-    gibibytes,
-    is_on,
-    time_in,
-)
+from kvhal.config.peers.section import ENVIRONMENT, Entry, Section, Translation, gibibytes, is_on, seconds
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.wording import named
-from kvhal.config.yaml_file import SettingsFile, read_file
+from kvhal.config.yaml_file import SettingsFile, file_named_by
 
 FILE_VARIABLE = "LMCACHE_CONFIG_FILE"
 KEY_PREFIX = "lmcache."
 BARE_ARGUMENTS = ("discard_partial_chunks", "skip_last_n_tokens", "lmcache_rpc_port", "use_native")
-"""What its connectors read from `kv_connector_extra_config` without the prefix."""
+"""The keys that LMCache's connectors read from `kv_connector_extra_config` without the prefix."""
 
 EQUIVALENTS = {
     "chunk_size": "chunk_tokens",
@@ -75,9 +67,7 @@ def gather(
     translation: Translation, file: SettingsFile | None, arguments: Mapping[str, object], source: str
 ) -> Section:
     keys = Section(translation)
-    if file is None and (name := os.environ.get(FILE_VARIABLE, "").strip()):
-        file = read_file(name, FILE_VARIABLE)
-    if file is not None:
+    if (file := file or file_named_by(FILE_VARIABLE)) is not None:
         keys.add(file.content, file.name)
     for key, variable, value in values.variables("LMCACHE_", ["resp_port"]):
         if key not in _NOT_KEYS:
@@ -94,7 +84,7 @@ def translate(keys: Section) -> None:
     extra.refuse({"enable_nixl_storage": NO_STORE})
     _sidecar(keys)
     keys.give("chunk_tokens", "chunk_size", values.token_count)
-    keys.give("timeout", "blocking_timeout_secs", time_in("s"))
+    keys.give("timeout", "blocking_timeout_secs", seconds)
     for key in ("save_decode_cache", "mp.save_decode_cache"):
         keys.give("save_decode", key, values.switch)
     give_memory(keys, "max_local_cpu_size")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from kvhal.config import values
@@ -22,7 +23,7 @@ _MOST_NAMES = 50
 class Entry(NamedTuple):
     value: object
     name: str
-    """As the user typed it."""
+    """The key as the user typed it."""
     source: str
 
     @property
@@ -122,28 +123,15 @@ def is_on(value: object) -> bool:
     return bool(value) and str(value).strip().lower() not in ("0", *values.NOTHING)
 
 
-def size_in(unit: str) -> Callable[[object], int | None]:
-    """Peers' sizes are bare numbers, and 0 means that none is set."""
-
-    def read(value: object) -> int | None:
-        return None if (text := _with_unit(value, unit)) is None else values.size(text)
-
-    return read
-
-
-def time_in(unit: str) -> Callable[[object], float | None]:
-    def read(value: object) -> float | None:
-        return None if (text := _with_unit(value, unit)) is None else values.duration(text)
-
-    return read
+def in_unit(unit: str, reader: Callable[[str], T], value: object) -> T | None:
+    """Peers' sizes and times are bare numbers of a `unit`, and 0 means that none is set."""
+    if _NUMBER.fullmatch(text := values.word(value)):
+        return reader(f"{number:f}{unit}") if (number := Decimal(text.replace("_", ""))) else None
+    if not re.fullmatch(r"[0-9.]*[0-9]\s*[a-z]+", text):
+        raise ValueError(f"it must be a number of {unit}, such as 5 or 0.5")
+    return reader(text)
 
 
-gibibytes = size_in("GiB")
-
-
-def _with_unit(value: object, unit: str) -> str | None:
-    if not _NUMBER.fullmatch(text := values.word(value)):
-        if not re.fullmatch(r"[0-9.]*[0-9]\s*[a-z]+", text):
-            raise ValueError(f"it must be a number of {unit}, such as 5 or 0.5")
-        return text
-    return f"{number:f}{unit}" if (number := Decimal(text.replace("_", ""))) else None
+gibibytes = partial(in_unit, "GiB", values.size)
+seconds = partial(in_unit, "s", values.duration)
+milliseconds = partial(in_unit, "ms", values.duration)

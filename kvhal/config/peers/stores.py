@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from urllib.parse import quote, urlencode
 
 from kvhal.config import values
-from kvhal.config.peers.section import Section, size_in
+from kvhal.config.peers.section import Section, in_unit
 from kvhal.config.remote_url import RemoteUrl
 
 MOONCAKE_VARIABLE = "MOONCAKE_CONFIG_PATH"
@@ -58,15 +59,10 @@ def mooncake(keys: Section, master: Addresses = ()) -> RemoteUrl:
         "device_name": first(values.text, "device_name", "rdma_devices"),
     }
     for name in ("global_segment_size", "local_buffer_size"):
-        options[name] = first(_size("B"), name) or first(_size("GiB"), f"{name}_gb")
+        options[name] = first(partial(_size, "B"), name) or first(partial(_size, "GiB"), f"{name}_gb")
     return compose("mooncake", master, options={name: str(text) for name, text in options.items() if text})
 
 
-def _size(unit: str) -> Callable[[object], str]:
+def _size(unit: str, value: object) -> str:
     """To Mooncake `4gb` is 4 GiB, and a segment of 0 is a client that lends no memory."""
-
-    def read(value: object) -> str:
-        size_bytes = size_in(unit)(re.sub("([kmgt])b$", r"\1ib", values.word(value)))
-        return str(size_bytes or 0)
-
-    return read
+    return str(in_unit(unit, values.size, re.sub("([kmgt])b$", r"\1ib", values.word(value))) or 0)

@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvhal.config import values
-from kvhal.config.peers import lmcache, stores, ucm_sparse
-from kvhal.config.peers.section import Section, Translation, gibibytes, time_in
+from kvhal.config.peers import lmcache, stores
+from kvhal.config.peers.section import Section, Translation, gibibytes, is_on, milliseconds
+from kvhal.config.sparse import Sparse, read_budget
+from kvhal.config.wording import named
 from kvhal.config.yaml_file import SettingsFile, read_file
 from kvhal.errors import SetupError
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _STAGES_OF = {"ucmnfsstore": {"posix"}, "ucmpcstore": {"posix"}, "ucmmooncakestore": {"mooncake"}}
 _STAGES = {"cache", "posix", "mooncake", "empty"}
+_SPARSE_KEY, _METHOD = "ucm_sparse_config", "GSAOnDevice"
+_SWITCH, _HASH_SWITCH = "ENABLE_SPARSE", "VLLM_HASH_ATTENTION"
 
 
 def is_key(key: object) -> bool:
@@ -33,7 +37,7 @@ def gather(
 
 
 def translate(keys: Section) -> None:
-    ucm_sparse.translate(keys)
+    _hash_attention(keys)
     connector = keys
     if keys.has("ucm_connectors"):
         source = keys.entries["ucm_connectors"].source
@@ -49,7 +53,7 @@ def translate(keys: Section) -> None:
     origin = connector.origin("ucm_connector_name")
     if (stages := _STAGES_OF.get(name) or store.take("store_pipeline", _stages)) is None:
         raise SetupError(f"{origin} is UcmPipelineStore, but it has no store_pipeline; give Cache|Posix")
-    store.give("timeout", "timeout_ms", time_in("ms"))
+    store.give("timeout", "timeout_ms", milliseconds)
     if "cache" in stages:
         lmcache.give_memory(store, "cache_buffer_capacity_gb")
     if "posix" in stages:
@@ -89,3 +93,29 @@ def _folders(value: object) -> tuple[Path, ...]:
             raise ValueError("it is a URL; mount the share, and give its path")
         value = [name for name in text.split(":") if name.strip()]
     return values.folders(value, Path())
+
+
+def _hash_attention(keys: Section) -> None:
+    """UCM's sparse attention: its section of the file, or its two variables."""
+    translation = keys.translation
+    switch, hash_switch = (os.environ.get(name, "").strip() for name in (_SWITCH, _HASH_SWITCH))
+    if "sparse" in translation.own:
+        keys.pass_over(_SPARSE_KEY, f"sparse in {translation.own['sparse'][1]} wins")
+    elif switch and not is_on(switch):
+        keys.pass_over(_SPARSE_KEY, f"the variable {_SWITCH} is off")
+    elif (section := keys.take(_SPARSE_KEY, _hash_section)) is not None:
+        own = Section(translation).add(section, keys.origin(_SPARSE_KEY), f"{_METHOD}.")
+        budget = own.take("vllm_hash_attention_topk", read_budget)
+        translation.settings["sparse"] = budget or Sparse(), keys.origin(_SPARSE_KEY)
+    elif all(word.lower() in ("1", "true", "yes", "on") for word in (switch, hash_switch)):
+        translation.settings["sparse"] = Sparse(), f"the variables {_SWITCH} and {_HASH_SWITCH}"
+
+
+def _hash_section(value: object) -> dict[str, object] | None:
+    methods = values.mapping(value)
+    if others := [named(method) for method in methods if method != _METHOD]:
+        raise ValueError(
+            f"{', '.join(others)} is refused; remove it to serve with full attention and keep the cache, or "
+            f"give {_METHOD}, which is kvhal's one sparse method"
+        )
+    return values.mapping(methods[_METHOD] or {}) if methods else None
