@@ -54,9 +54,9 @@ class Accelerator(StreamDevice):
     install_hint: ClassVar[str]
     visible_variable: ClassVar[str]
     device_files: ClassVar[tuple[str, ...]]
-    """How the paths of the kernel driver's files start."""
+    """Path prefixes of the kernel driver's device files."""
     needs: ClassVar[Mapping[Feature, str]] = {}
-    """What is known to bring a feature that older software lacks."""
+    """For each feature that older software lacks, the releases that are known to bring it."""
 
     def __init__(self, index: int) -> None:
         self._attach(index, self._load_api())

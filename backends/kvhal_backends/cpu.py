@@ -137,7 +137,7 @@ class InlineStream(_StepStream):
     """The calling thread's own stream: like torch on the CPU, it has ended when a call returns."""
 
     def close(self) -> None:
-        """It belongs to the thread."""
+        """This stream belongs to its thread, and stays open."""
 
     def _enqueue(self, step: Callable[[], None]) -> None:
         step()

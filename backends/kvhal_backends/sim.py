@@ -95,7 +95,7 @@ class SimStream(Stream):
 
 class _ComputeStream(SimStream):
     def close(self) -> None:
-        """It belongs to the device."""
+        """This stream belongs to its device, and stays open."""
 
 
 class SimDevice(Device):
@@ -135,7 +135,7 @@ class SimDevice(Device):
 
     @property
     def cpu_addressable(self) -> bool:
-        """It is, but kernels are to treat it as they treat an accelerator."""
+        """The memory is the host's, but kernels must treat it as an accelerator's."""
         return False
 
     def owns(self, tensor: torch.Tensor) -> bool:

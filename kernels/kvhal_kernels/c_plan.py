@@ -22,7 +22,7 @@ class CPlan(ctypes.Structure):
 
     @classmethod
     def of(cls, plan: CopyPlan) -> "CPlan":
-        """It points into `plan`, which must outlive it."""
+        """The result points into `plan`, which must outlive it."""
         pages = plan.table.cached(_c_pages)
         return cls(
             pages=pages,

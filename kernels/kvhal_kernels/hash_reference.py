@@ -18,7 +18,7 @@ class TorchHashKernel(HashKernel):
 
     @classmethod
     def serves(cls, device: Device) -> bool:
-        """Only where an engine can use it: elsewhere its operators have never been tried."""
+        """Only the platforms with a sparse adapter: its operators have never been tried elsewhere."""
         return device.torch_type in ("cpu", "cuda")
 
     def _encode(self, blocks: torch.Tensor, rows: torch.Tensor, codes: Codes) -> None:

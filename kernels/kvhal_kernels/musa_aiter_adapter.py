@@ -76,7 +76,7 @@ class MusaAiterKernel(StagedKernel):
 
 
 def _load_aiter() -> ModuleType:
-    """It was asked for, so whatever is amiss makes the kernel broken, not absent."""
+    """The user asked for musa_aiter, so whatever is amiss makes the kernel broken, not absent."""
     remedy = f"get a musa_aiter of ABI version {ABI_VERSION} from Moore Threads, or set {VARIABLE}=0"
     try:
         aiter = importlib.import_module("musa_aiter")

@@ -25,7 +25,7 @@ class Result(Struct):
     own_hit_ms: Spread | None
     """None if vLLM's own prefix cache is off."""
     above_own_hit_ms: Spread | None
-    """Within the same round."""
+    """`hit_ms` less `own_hit_ms`, paired by round."""
 
 
 class Report(Struct):

@@ -78,7 +78,7 @@ def _oracle(queries: torch.Tensor, keys: torch.Tensor, _: torch.Tensor) -> torch
 
 
 def alternatives(policy: Policy) -> dict[str, Method]:
-    """Each differs from what ships in one respect."""
+    """Methods that each differ from the shipped one in one respect."""
     large = Policy.of(dataclasses.replace(policy.shape, block_tokens=128), policy.budget_tokens)
     dense = policy.roles.count(Role.DENSE)
     halved = [
@@ -96,7 +96,7 @@ def alternatives(policy: Policy) -> dict[str, Method]:
 
 
 def passages(tokenizer: Any, tokens: int, topics: Sequence[str] = TOPICS) -> list[torch.Tensor]:
-    """Each has `tokens` of context, and the text that follows."""
+    """Each passage has `tokens` of context, and the text that follows."""
     from pydoc_data.topics import topics as manual
 
     found = [tokenizer(manual[topic], verbose=False).input_ids for topic in topics]

@@ -25,7 +25,7 @@ _FIXES = {
 
 
 class _ShapeError(Exception):
-    """It is YAML, but not of a kind that settings need."""
+    """The file is YAML, but not of a kind that settings need."""
 
 
 class SettingsFile(NamedTuple):
@@ -90,7 +90,7 @@ def _parse(data: bytes, file: str) -> dict[str, object]:
 
 
 def _check_size(data: bytes) -> None:
-    """Before composing, which recurses and takes seconds on a large file."""
+    """Checks the limits before composing, which recurses and takes seconds on a large file."""
     depth = 0
     for count, event in enumerate(yaml.parse(data, Loader=yaml.SafeLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

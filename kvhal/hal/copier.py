@@ -105,7 +105,7 @@ def _automatic_kernels(device: Device) -> list[Kernel]:
 
 
 def _timings_of(device: Device, kernels: list[Kernel]) -> tuning.Timings:
-    """Taken once for each device. A CPU's kernels need none, and those of a fake would mean nothing."""
+    """Each device is timed once. A CPU's kernels need no timings, and a fake's would mean nothing."""
     if len(kernels) < 2 or device.cpu_addressable or not device.info.physical:
         return {}
     with _lock:

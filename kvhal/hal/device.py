@@ -32,7 +32,7 @@ SMALLEST_SEGMENT_BYTES = 1 << 20
 class DeviceInfo:
     name: str
     identity: str
-    """The same in every process that sees this device, whatever its index there."""
+    """A name that is the same in every process that sees this device, whatever its index there."""
     total_memory_bytes: int
     shares_host_memory: bool = False
     """Device allocations come out of the host's memory."""
@@ -259,7 +259,7 @@ class Device(ABC):
         return self.torch_type == "cpu"
 
     def driver(self) -> Driver:
-        """For kernels that call the vendor's library themselves."""
+        """The vendor's library, for kernels that call it themselves."""
         raise UnavailableError(f"the {self.platform} backend has no driver to call")
 
     def owns(self, tensor: torch.Tensor) -> bool:

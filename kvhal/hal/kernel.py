@@ -43,7 +43,7 @@ class Kernel(BaseKernel):
     """True if `auto` is to take it before any other, and False if never."""
 
     def refusal(self, plan: CopyPlan) -> str | None:
-        """Why it cannot carry out this valid plan, or None if it can."""
+        """Why the kernel cannot carry out this valid plan, or None if it can."""
         return None
 
     @abstractmethod

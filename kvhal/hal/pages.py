@@ -54,7 +54,7 @@ class Pages:
 
     @property
     def address(self) -> int:
-        """Of block 0's first byte, in the device's address space."""
+        """The present address of block 0's first byte, in the device's address space."""
         return self.memory.data_ptr() + self.offset
 
     @property

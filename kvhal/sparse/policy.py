@@ -19,7 +19,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Shape:
-    """Of one rank's part of a model, but with all of its layers. Under MLA the latent is the one KV head."""
+    """One rank's part of a model, but with all of its layers. Under MLA the latent is the one KV head."""
 
     layers: int
     kv_heads: int
@@ -34,7 +34,7 @@ class Shape:
 
     @property
     def code_share(self) -> float:
-        """Of one layer's KV memory."""
+        """The size of one layer's codes, as a share of its KV memory."""
         return Codes.row_bytes(self.block_tokens, self.bits) / (self.block_tokens * self.token_bytes)
 
 
@@ -42,7 +42,7 @@ class Shape:
 class Policy:
     shape: Shape
     budget_blocks: int
-    """All that a head reads: the first block, the recent ones and the chosen."""
+    """How many blocks a head reads: the first, the recent ones and the chosen."""
     recent_blocks: int
     roles: tuple[Role, ...]
 
@@ -61,7 +61,7 @@ class Policy:
         return self.shape.code_share * self.roles.count(Role.CHOOSES) / len(self.roles)
 
     def roles_of(self, layers: Sequence[int]) -> dict[int, Role]:
-        """For a pipeline stage, whose first sparse layer has no earlier choice to reuse."""
+        """The roles in a pipeline stage, whose first sparse layer has no earlier choice to reuse."""
         roles = {layer: self.roles[layer] for layer in sorted(layers)}
         if sparse := [layer for layer, role in roles.items() if role is not Role.DENSE]:
             roles[sparse[0]] = Role.CHOOSES

@@ -38,7 +38,7 @@ class Step:
         """How many tokens the chosen blocks hold."""
         places, last = torch.arange(int(last.max()), device=device), last.to(device)[:, None]
         self.blocks = tables[:, : len(places)].masked_fill(places >= last, -1)
-        """Those that are scored, and -1 past a request's own."""
+        """The ids of the blocks that are scored, and -1 past a request's own."""
         self._last_blocks = tables.gather(1, last)[:, None]
         always = (places == 0) | (places > last - policy.recent_blocks)
         self._bias = torch.where(always, torch.inf, 0.0).masked_fill(places >= last, -torch.inf)[:, None]

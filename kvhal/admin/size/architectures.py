@@ -158,7 +158,7 @@ def _layer_kinds(config: _Config, model_type: str) -> list[str]:
 
 
 def _state_bytes(config: _Config, model_type: str, item_bytes: int) -> int:
-    """One layer's: the last inputs of its convolution, and a matrix for each head."""
+    """One layer's recurrent state: the last inputs of its convolution, and a matrix for each head."""
     if model_type == "granitemoehybrid":
         keys = ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv")
         matrix_dtype = None

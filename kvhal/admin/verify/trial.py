@@ -41,10 +41,10 @@ class Report:
         )
     )
     restored_tokens: dict[str, int] | None = None
-    """By tier, where they are surely this prompt's."""
+    """Restored tokens by tier; None unless they are surely this prompt's."""
     cold_seconds: float | None = None
     hit_seconds: float | None = None
-    """To the first token, as `cold_seconds`."""
+    """Both times are to the first token."""
     busy: bool = False
 
 
@@ -52,7 +52,7 @@ class Report:
 class Trial:
     writer: Client
     reader: Client
-    """The same client, or a second server's."""
+    """The client that asks again: `writer` itself, or a second server's."""
     tokens: int | None
     may_reset: bool
     pause_s: float
@@ -186,7 +186,7 @@ def _judge_answer(references: dict[str, Completion], warm: Completion, loaded: b
 
 
 def _fresh_prompt(tokens: int) -> list[int]:
-    """Its end repeats a passage from its middle, so a trained model answers from what was restored there."""
+    """The prompt's end repeats a passage from its middle, so a trained model answers from restored KV."""
     prompt = _NOISE.choices(_TOKEN_IDS, k=tokens)
     if tokens > 4 * _TAIL_TOKENS:
         prompt[-_TAIL_TOKENS:] = prompt[tokens // 2 :][:_TAIL_TOKENS]

@@ -33,7 +33,7 @@ def compose(
 
 
 def addresses(value: object) -> Addresses:
-    """Of `host:port,host:port`."""
+    """Reads `host:port,host:port`."""
     if not re.fullmatch(r"[^/@?#]+", text := values.text(value).replace(" ", "")):
         raise ValueError("write each address as host:port")
     return RemoteUrl(f"any://{text}").addresses

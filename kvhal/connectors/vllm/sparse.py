@@ -44,7 +44,7 @@ class Batch:
 
     step: Step
     tokens: torch.Tensor | None
-    """Their places among the step's tokens, or None if they are all of them."""
+    """These requests' places among the step's tokens, or None if the step has no others."""
     others: Any
     """The backend's metadata for the rest of the step. In it these requests see one token, to no purpose."""
     schedule: Any = None
@@ -73,7 +73,7 @@ class SparseImpl:
         return next((name for name, used in features.items() if used), None)
 
     def read_keys(self, cache: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        """As `KeyReader` gives them, from a `cache` [blocks, KV heads, tokens, K and V]."""
+        """The blocks' keys as a `KeyReader` gives them, from a `cache` [blocks, KV heads, tokens, K and V]."""
         return cache[..., : self.head_size][blocks]
 
     def attend(
