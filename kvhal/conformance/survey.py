@@ -21,13 +21,13 @@ from kvhal.hal import (
     PageTable,
     State,
     UnavailableError,
-    kernel_names,
     load_kernel,
     open_device,
     platforms,
 )
 from kvhal.hal.copier import AUTO
-from kvhal.hal.loader import HASH_KERNELS
+from kvhal.hal.kernel import BaseKernel
+from kvhal.hal.loader import COPY_KERNELS, HASH_KERNELS, KernelLoader
 from kvhal.hal.tuning import best_seconds
 
 _TIMEOUT_S = 30.0
@@ -105,16 +105,19 @@ def _try_parts(suite: Suite, found: Platform) -> None:
         if offered.works:
             status = _try(suite, (case for case in chosen if feature in case.check.needs), offered.reason)
         found.capabilities[feature.value] = status
-    found.kernels = {name: _try_kernel(suite, cases(name)) for name in kernel_names()}
-    found.hash_kernels = {name: _try_kernel(suite, hash_cases(name)) for name in HASH_KERNELS.names()}
+    found.kernels = _try_kernels(suite, COPY_KERNELS, chosen)
+    found.hash_kernels = _try_kernels(suite, HASH_KERNELS, hash_cases())
 
 
-def _try_kernel(suite: Suite, some: Iterable[Case]) -> Status:
-    chosen = [case for case in some if case.kernel and case.check.probed]
-    kernel, offered = chosen[0].loader.load(suite.device, str(chosen[0].kernel))
-    if kernel is None:
-        return Status(offered.state, offered.reason)
-    return replace(_try(suite, chosen, offered.reason), evidence=kernel.evidence)
+def _try_kernels(suite: Suite, loader: KernelLoader[BaseKernel], some: list[Case]) -> dict[str, Status]:
+    statuses = {}
+    for name in loader.names():
+        kernel, offered = loader.load(suite.device, name)
+        statuses[name] = Status(offered.state, offered.reason)
+        if kernel is not None:
+            probed = (case for case in some if case.kernel == name and case.check.probed)
+            statuses[name] = replace(_try(suite, probed, offered.reason), evidence=kernel.evidence)
+    return statuses
 
 
 def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Status:

@@ -16,7 +16,8 @@ def kvhal(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "pip", *install, Path(__file__).with_name("toy")], check=True)
 
     def run(*words):
-        environment = {**os.environ, "PYTHONPATH": str(target), "KVHAL_PLATFORM": "toy"}
+        path = os.pathsep.join(filter(None, [str(target), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": path, "KVHAL_PLATFORM": "toy"}
         command = [sys.executable, "-m", "kvhal", *words, "--json"]
         ended = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stdout + ended.stderr

@@ -113,7 +113,7 @@ class Section:
             self.translation.notes.append(f"{self.origin(key)} has no effect: {reason}")
 
     def refuse(self, reasons: Mapping[str, str]) -> None:
-        """Raises for those of these keys that are on, naming all at once to save the user a start for each."""
+        """Raises if any of these keys is on, naming all at once to save the user a start for each."""
         found = [f"{self.origin(key)} is refused: {reasons[key]}" for key in reasons if self.take(key, is_on)]
         if found:
             raise SetupError("\n".join(found))

@@ -73,7 +73,7 @@ class SparseImpl:
         return next((name for name, used in features.items() if used), None)
 
     def read_keys(self, cache: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        """The blocks' keys as a `KeyReader` gives them, from a `cache` [blocks, KV heads, tokens, K and V]."""
+        """The keys as a `KeyReader` gives them, from a `cache` [blocks, KV heads, tokens, K and V]."""
         return cache[..., : self.head_size][blocks]
 
     def attend(
