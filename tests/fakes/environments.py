@@ -95,7 +95,7 @@ def _environment(library, switches):
         **{f"FAKE_{name}": str(value) for name, value in switches.items()},
         "FAKE_LIBRARY": str(library),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(library.parent), kept.get("LD_LIBRARY_PATH")])),
-        "PYTHONPATH": os.pathsep.join([str(library.parent), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join(map(str, [library.parent, ROOT, ROOT / "backends", ROOT / "kernels"])),
     }
 
 
