@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kvhal.sidecar.control import Surveyed
+from kvhal.admin.messages import Surveyed
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     reason: str
     text: str
 
@@ -44,12 +44,12 @@ def hit_rates(figures: Mapping[str, int]) -> dict[str, float] | None:
     return {tier: count / total for tier, count in restored.items()} if total else None
 
 
-def findings(survey: Surveyed) -> Iterator[Finding]:
+def diagnose(survey: Surveyed) -> Iterator[Diagnosis]:
     """Problems of the tiers are in the survey itself."""
     if survey.figures is not None:
         yield from _from_figures(Counter(survey.figures), bool(survey.engines))
     elif all(tier.records == 0 and tier.problem is None for tier in survey.tiers):
-        yield Finding(
+        yield Diagnosis(
             "nothing_stored",
             "Nothing is stored here. Check that the engine has these same settings, that its kv_role is not "
             "kv_consumer, and that prompts are longer than chunk_tokens.",
@@ -60,35 +60,35 @@ def findings(survey: Surveyed) -> Iterator[Finding]:
             versions.setdefault(row.model, set()).add((row.fingerprint, row.namespace, row.chunk_tokens))
     for model, found in versions.items():
         if len(found) > 1:
-            yield Finding(
+            yield Diagnosis(
                 "another_namespace",
                 f"{model} is stored in {len(found)} forms that share nothing: its weights, its engine's "
                 "version or settings, namespace or chunk_tokens differ.",
             )
 
 
-def _from_figures(figures: Counter[str], has_engines: bool) -> Iterator[Finding]:
+def _from_figures(figures: Counter[str], has_engines: bool) -> Iterator[Diagnosis]:
     restored, look_ups = sum(by_label(figures, "restored_tokens").values()), figures["look_ups"]
     if not has_engines:
-        yield Finding(
+        yield Diagnosis(
             "no_engine", "No engine is connected. An engine's server setting must name this socket."
         )
     elif not (look_ups or restored or figures["stored_tokens"] or by_label(figures, "dropped_tokens")):
-        yield Finding("short_prompts", "No prompt longer than one chunk (chunk_tokens) has arrived.")
+        yield Diagnosis("short_prompts", "No prompt longer than one chunk (chunk_tokens) has arrived.")
     if look_ups and not (figures["stored_tokens"] or restored):
-        yield Finding(
+        yield Diagnosis(
             "nothing_stored",
             "Prompts are looked up, but none has been stored. An engine whose kv_role is kv_consumer stores "
             "nothing.",
         )
     if count := figures["missed_look_ups.evicted"]:
-        yield Finding(
+        yield Diagnosis(
             "evicted",
             f"Look-ups that ended at an evicted record: {count:,} of {look_ups:,}. Raise memory_size or "
             "disk_size, or add a lower tier.",
         )
     if count := figures["missed_look_ups.not_stored"]:
-        yield Finding(
+        yield Diagnosis(
             "not_stored",
             f"Look-ups that ended at text not stored before: {count:,} of {look_ups:,}. That is normal for "
             "new prompts; a hit needs the same tokens from the very first.",
@@ -96,4 +96,4 @@ def _from_figures(figures: Counter[str], has_engines: bool) -> Iterator[Finding]
     for name, sentence in _COUNTED.items():
         for label, count in by_label(figures, name).items():
             failure = _FAILURES.get(label, f"of {label}")
-            yield Finding(f"{name}.{label}", sentence.format(count=count, label=label, failure=failure))
+            yield Diagnosis(f"{name}.{label}", sentence.format(count=count, label=label, failure=failure))

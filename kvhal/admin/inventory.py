@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from kvhal.format import record
+from kvhal.format.space import DIGEST_BYTES
 from kvhal.tiers.tier import Tier
 from kvhal.workers import Workers
 
 Result = TypeVar("Result")
 
-SPACE_BYTES = 16
 # A header is not checksummed by itself, so a space is described by the best of three.
 _SAMPLES = 3
 _DAMAGED_KEYS_KEPT = 10
@@ -55,7 +55,7 @@ class Listing:
 
 def watched(work: Callable[[], Result], progress: Progress, patience_s: float) -> Result:
     """Raises `TimeoutError`, and leaves the work behind, once no record has been done for `patience_s`."""
-    with contextlib.closing(Workers("kvhal-upkeep-tier", 1)) as thread:
+    with contextlib.closing(Workers("kvhal-admin-tier", 1)) as thread:
         outcome = thread.submit(work)
     seen, deadline = progress.records, time.monotonic() + patience_s
     while not wait([outcome], _GLANCE_S).done:
@@ -71,7 +71,7 @@ def list_tier(tier: Tier, progress: Progress, *, check: bool) -> Listing:
     listing = Listing()
     for key, size_bytes in tier.records():
         progress.advance()
-        holding = listing.spaces.setdefault(key[:SPACE_BYTES], Holding())
+        holding = listing.spaces.setdefault(key[:DIGEST_BYTES], Holding())
         holding.records += 1
         holding.size_bytes += size_bytes
         if not check and len(holding.descriptions) >= _SAMPLES:

@@ -7,7 +7,8 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from kvhal.admin.inventory import Holding
-from kvhal.sidecar.control import LONGEST_MODEL_NAME, Namespace, sendable
+from kvhal.admin.messages import Namespace, sendable
+from kvhal.format.space import LONGEST_NAME
 
 Holdings = Mapping[str, Mapping[bytes, Holding]]
 """By the tier's name, then by the space's digest."""
@@ -28,9 +29,7 @@ Named = TypeVar("Named", _Words, Namespace)
 
 def of_model(asked: str, rows: Collection[Named]) -> list[Named]:
     """By fingerprint, or by name; a folder's may end in a slash or not. Other names of the same come too."""
-    names: set[str] = {
-        form[-LONGEST_MODEL_NAME:] for form in (asked, asked.rstrip("/"), asked.rstrip("/") + "/")
-    }
+    names: set[str] = {form[-LONGEST_NAME:] for form in (asked, asked.rstrip("/"), asked.rstrip("/") + "/")}
     fingerprints = {asked, *(row.fingerprint for row in rows if row.model in names)} - {""}
     return [row for row in rows if row.model in names or row.fingerprint in fingerprints]
 

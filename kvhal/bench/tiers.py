@@ -23,11 +23,11 @@ from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.values import format_size
 from kvhal.engine.cache import Cache
 from kvhal.engine.group import Group
-from kvhal.engine.home import LocalHome
 from kvhal.errors import SetupError
 from kvhal.format.keys import Prompt, chunk_hashes
 from kvhal.format.record import record_bytes
 from kvhal.hal import Device, Evidence
+from kvhal.store.local import LocalStore
 from kvhal.tiers.disk import used_bytes
 from kvhal.tiers.guard import READS_AT_ONCE
 from kvhal.tiers.mooncake import MooncakeTier
@@ -120,7 +120,7 @@ class _Bench:
             url = RemoteUrl(url.with_secrets().partition("?")[0])
             url.options = options
         self._open(stack, remote_url=url)
-        if not self._tier.healthy:
+        if not self._tier.health.healthy:
             raise OSError("it does not answer")
         tier, limits, spare_bytes = self._tier.tier, dict[str, Callable[[], None]](), None
         if isinstance(tier, ValkeyTier):
@@ -149,13 +149,14 @@ class _Bench:
         self._cache = stack.enter_context(Cache.for_rank(self._device, settings, 1))
         group = Group(self._kv.tensors, BLOCK_TOKENS, block_axis=1)
         self._shard = self._cache.attach(group, model=secrets.token_hex(16), name=_MODEL_NAME)
-        home = self._cache.runtime.home
-        assert isinstance(home, LocalHome)
-        self._pool, (self._tier,) = home.storage.pool, home.storage.tiers
+        store, host = self._cache.executor.store, self._cache.executor.host
+        assert isinstance(store, LocalStore)
+        assert host is not None
+        self._clear_memory, (self._tier,) = store.clear_memory, store.tiers
         keys = map(self._shard.spaces[0].key, chunk_hashes(self._prompt, self._shard.chunk_tokens))
         starts = range(0, self._stored_bytes, self._record_bytes)
         self._slots: Slots = [
-            (key, home.host.view[start : start + self._record_bytes])
+            (key, host.view[start : start + self._record_bytes])
             for key, start in zip(keys, starts, strict=True)
         ]
 
@@ -182,7 +183,7 @@ class _Bench:
         for _ in range(1 + self._report.rounds):
             for name in names:
                 self._cache.flush()
-                self._pool.clear(lambda _key: True)
+                self._clear_memory(lambda _key: True)
                 make_cold()
                 seconds[name].append(self._restore() if name == OURS else _seconds(limits[name]))
             names.append(names.pop(0))

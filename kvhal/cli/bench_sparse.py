@@ -20,12 +20,12 @@ from kvhal.bench.spread import Spread
 from kvhal.cli.bench import count
 from kvhal.cli.demo import DEFAULT_MODEL
 from kvhal.config.sparse import read_budget
-from kvhal.engine.sizing import available_host_bytes
 from kvhal.errors import SetupError
 from kvhal.hal import open_device
 from kvhal.hal.loader import best_hash_kernel
 from kvhal.hal.sparse_kernel import HashKernel
 from kvhal.sparse.policy import Policy, Shape
+from kvhal.store.sizing import available_host_bytes
 
 _BLOCK_TOKENS = 32
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")

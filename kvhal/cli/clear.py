@@ -7,8 +7,10 @@ from typing import get_args
 
 import msgspec
 
+from kvhal.admin.messages import Level, Surveyed, TierCleared, TierState, sendable
 from kvhal.admin.namespaces import of_model
-from kvhal.cli.upkeep import (
+from kvhal.cli.target import SIDECAR
+from kvhal.cli.tier_commands import (
     add_common_arguments,
     count_of,
     open_console,
@@ -18,8 +20,7 @@ from kvhal.cli.upkeep import (
     table,
 )
 from kvhal.errors import SetupError
-from kvhal.sidecar.control import LONGEST_MODEL_NAME, Level, Surveyed, TierCleared, TierState, sendable
-from kvhal.sidecar.target import SIDECAR
+from kvhal.format.space import LONGEST_NAME
 
 _MODELS_NAMED = 10
 _OWN_MEMORY = (
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if model is not None:
         if not model.strip():
             raise SetupError("--model is empty; name a model, or leave the flag out to clear them all")
-        model = sendable(model)[-2 * LONGEST_MODEL_NAME :]
+        model = sendable(model)[-2 * LONGEST_NAME :]
     if not (arguments.yes or (sys.stdin and sys.stdin.isatty())):
         raise SetupError("there is no terminal to ask on; give --yes to delete without asking")
     levels: list[Level] = sorted(set(arguments.tier or get_args(Level)))

@@ -3,17 +3,33 @@
 import argparse
 import contextlib
 import logging
+import os
+import resource
 import signal
 import socket
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
+from concurrent.futures import wait
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from kvhal.config import Settings
 from kvhal.config.peers import lmcache_server, ports
 from kvhal.config.settings import resolve
 from kvhal.errors import SetupError
 from kvhal.logs import show_logs
+from kvhal.sidecar.http import StatusServer
+from kvhal.sidecar.server import STOP_S, Sidecar
+from kvhal.sidecar.session import OpenShare
+from kvhal.workers import Workers
+
+if TYPE_CHECKING:
+    from kvhal.engine.delegate import Opener
 
 log = logging.getLogger(__name__)
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SETTINGS = {
     "server": "the Unix socket to listen at",
     "memory_size": "the pool, such as 8GiB",
@@ -46,42 +62,62 @@ def run(arguments: argparse.Namespace) -> int:
     port = ports.port_of(settings.server)
     if port and arguments.group is not None:
         raise SetupError("--group cannot share a port's socket, whose folder is private; give --server")
-    from kvhal.sidecar.server import Sidecar
-    from kvhal.sidecar.status import StatusServer
-
     show_logs("INFO")
-    with contextlib.ExitStack() as stack:
-        await_stop = stack.enter_context(_stop_signals())
-        sidecar = stack.enter_context(contextlib.closing(Sidecar(settings.server, settings, arguments.group)))
-        if port:
-            log.info('Engines need "lmcache.mp.port": %d in kv_connector_extra_config to use it', port)
-        if arguments.http_port is not None:
-            status = StatusServer(sidecar, arguments.http_host, arguments.http_port)
-            stack.callback(status.close)
-            log.info("Status on %s port %d", *status.server_address[:2])
-        await_stop()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A connection takes two.
+    stop = threading.Event()
+
+    def serve(path: Path) -> None:
+        with contextlib.ExitStack() as stack:
+            sidecar = Sidecar(path, settings, arguments.group, share_opener(settings))
+            stack.callback(sidecar.close)
+            if port:
+                log.info('Engines need "lmcache.mp.port": %d in kv_connector_extra_config to use it', port)
+            if arguments.http_port is not None:
+                status = StatusServer(sidecar, arguments.http_host, arguments.http_port)
+                stack.callback(status.close)
+                log.info("Status on %s port %d", *status.server_address[:2])
+            stop.wait()
+
+    # The work has a thread of its own, so that this one can end the process whatever a tier does.
+    with _wake_on_stop_signals() as (alarm, waker), contextlib.closing(Workers("kvhal-serve", 1)) as thread:
+        serving = thread.submit(partial(serve, settings.server))
+        serving.add_done_callback(lambda _: waker.send(bytes([signal.SIGTERM])))
+        while alarm.recv(1)[0] not in _STOP_SIGNALS:
+            pass
+        stop.set()
+        if not wait([serving], STOP_S).done:
+            log.warning("Stopping with records unwritten, as the tiers did not finish in %g s", STOP_S)
+            os._exit(0)
+    serving.result()
     return 0
 
 
+def share_opener(settings: Settings) -> OpenShare:
+    """Only `transfer_mode: server` needs torch, so the first engine in that mode loads it."""
+
+    @cache
+    def opener(pool_descriptor: int) -> "Opener":
+        from kvhal.engine.delegate import Opener
+
+        return Opener(pool_descriptor, settings.transfer)
+
+    return lambda body, pool_descriptor: opener(pool_descriptor).open(body)
+
+
 @contextlib.contextmanager
-def _stop_signals() -> Iterator[Callable[[], None]]:
-    """Gives a function that waits for one.
+def _wake_on_stop_signals() -> Iterator[tuple[socket.socket, socket.socket]]:
+    """Gives a socket on which the number of each signal arrives, and its other end.
 
     A Python handler runs only once the main thread does, and a signal need not wake that thread. The wake-up
     descriptor is written whichever thread gets it.
     """
-    numbers, (reader, writer) = (signal.SIGTERM, signal.SIGINT), socket.socketpair()
-
-    def wait() -> None:
-        while reader.recv(1)[0] not in numbers:
-            pass
-
-    with reader, writer:
-        writer.setblocking(False)
-        earlier = signal.set_wakeup_fd(writer.fileno())
-        try:
-            for number in numbers:
-                signal.signal(number, lambda *_: None)
-            yield wait
-        finally:
-            signal.set_wakeup_fd(earlier)
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    earlier = signal.set_wakeup_fd(writer.fileno())
+    try:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        yield reader, writer
+    finally:
+        signal.set_wakeup_fd(earlier)

@@ -15,8 +15,8 @@ from kvhal.admin.size.model_file import read_config
 from kvhal.admin.text import flag, printable, prompt_tokens
 from kvhal.config import Settings, load_settings, values
 from kvhal.config.values import format_size
-from kvhal.engine.sizing import available_host_bytes, pool_size
 from kvhal.errors import SetupError
+from kvhal.store.sizing import available_host_bytes, pool_size
 
 
 @dataclass

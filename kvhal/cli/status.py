@@ -13,8 +13,10 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 
-from kvhal.admin.diagnostics import findings, hit_rates
-from kvhal.cli.upkeep import (
+from kvhal.admin.diagnostics import diagnose, hit_rates
+from kvhal.admin.messages import Namespace, Surveyed, TierState
+from kvhal.cli.target import SIDECAR, Target
+from kvhal.cli.tier_commands import (
     add_common_arguments,
     count_of,
     open_console,
@@ -26,8 +28,6 @@ from kvhal.cli.upkeep import (
 from kvhal.config import values
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
-from kvhal.sidecar.control import Namespace, Surveyed, TierState
-from kvhal.sidecar.target import SIDECAR, Target
 
 # A watch rests for at least this many times as long as it looked, so that it never keeps a tier busy.
 _REST_TO_LOOK = 4
@@ -99,7 +99,7 @@ def _as_json(survey: Surveyed) -> str:
     report = msgspec.structs.asdict(survey) | {
         "hit_rate": None if rates is None else sum(rates.values()),
         "hit_rate_by_tier": rates,
-        "findings": [finding._asdict() for finding in findings(survey)],
+        "findings": [finding._asdict() for finding in diagnose(survey)],
     }
     return msgspec.json.encode(report).decode()
 
@@ -122,7 +122,7 @@ def _view(survey: Surveyed, earlier: Mapping[str, int] | None = None) -> Iterato
             yield _indented(
                 engine.name + (", whose copies the sidecar makes" if engine.shares_memory else "")
             )
-    if found := list(findings(survey)):
+    if found := list(diagnose(survey)):
         yield plain("Why it misses:")
         yield from (_indented(finding.text) for finding in found)
     for row in survey.namespaces:

@@ -44,9 +44,9 @@ class PromptCache:
         self.cache = Cache(device_of(self._samples[0]), **settings | {"transfer_mode": "worker"})
         self.last_restore: Result | None = None
         """How the latest `restore` or `generate` went. None if it found nothing."""
-        self._chunk_tokens = self.cache.runtime.settings.chunk_tokens
+        self._chunk_tokens = self.cache.executor.settings.chunk_tokens
         try:
-            if (given := self.cache.runtime.settings).sparse is not None:
+            if (given := self.cache.executor.settings).sparse is not None:
                 raise SetupError(
                     f"sparse is set in {given.sources['sparse']}, but only vLLM has it; pass sparse=None"
                 )

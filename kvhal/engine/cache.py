@@ -8,19 +8,15 @@ from types import TracebackType
 from typing import Any, cast
 
 from kvhal.config import Settings, load_settings
+from kvhal.engine.executor import Executor
 from kvhal.engine.group import Group
-from kvhal.engine.home import Attachment, LocalHome
-from kvhal.engine.runtime import Runtime
-from kvhal.engine.shard import Shard, Stamps
+from kvhal.engine.shard import Shard
+from kvhal.engine.transfer import Attachment
 from kvhal.errors import SetupError
 from kvhal.format.keys import canonical
-from kvhal.format.space import KeySpace
+from kvhal.format.space import LONGEST_NAME, KeySpace
 from kvhal.hal import Device, open_device
-from kvhal.sidecar.client import SidecarHome
-from kvhal.sidecar.control import LONGEST_MODEL_NAME
 
-# Even with every character escaped, a record's header holds the description.
-_LONGEST_NAME = LONGEST_MODEL_NAME
 _LONGEST_LAYOUT = 80
 
 
@@ -31,21 +27,16 @@ class Cache:
         if device is not None and not isinstance(device, Device):
             raise SetupError(f"the device is {device!r}; give one from kvhal.hal.device_of or open_device")
         loaded = load_settings(settings)
-        self._start(device or open_device(loaded.platform), loaded, 1)
+        self.executor = Executor(device or open_device(loaded.platform), loaded, 1, None)
 
     @classmethod
-    def for_rank(cls, device: Device, settings: Settings, ranks_on_host: int) -> "Cache":
-        """For connectors: one of several ranks that divide `memory_size` between them."""
+    def for_rank(
+        cls, device: Device, settings: Settings, engines_on_host: int, engine_id: str | None = None
+    ) -> "Cache":
+        """For connectors. A host's engines divide `memory_size`; ranks of one `engine_id` share a store."""
         cache = cls.__new__(cls)
-        cache._start(device, settings, ranks_on_host)
+        cache.executor = Executor(device, settings, engines_on_host, engine_id)
         return cache
-
-    def _start(self, device: Device, settings: Settings, ranks_on_host: int) -> None:
-        if settings.server is None:
-            self.runtime = Runtime(LocalHome(device, settings, ranks_on_host))
-        else:
-            self.runtime = Runtime(SidecarHome(device, settings, settings.server))
-        self._stamps = Stamps()
 
     def attach(
         self, groups: Group | Sequence[Group], *, model: str, shard: str = "", name: str = ""
@@ -56,7 +47,7 @@ class Cache:
         which part of the KV this rank holds; ranks that hold the same bytes give the same one. `name` is only
         a label, for people who inspect the records.
         """
-        self.runtime.require_open()
+        self.executor.require_open()
         groups = [groups] if isinstance(groups, Group) else groups
         if not (isinstance(groups, Sequence) and groups and all(isinstance(one, Group) for one in groups)):
             raise SetupError("attach takes a Group, or a list of them; wrap the KV tensors in one")
@@ -65,7 +56,7 @@ class Cache:
                 raise SetupError(f"{what} is {text!r}; give text")
         if not model:
             raise SetupError("model is empty, so any two models would share entries; give its fingerprint")
-        device, settings = self.runtime.device, self.runtime.settings
+        device, settings = self.executor.device, self.executor.settings
         if not all(device.owns(pages.memory) for group in groups for pages in group.table.pages):
             raise SetupError(
                 f"the KV tensors are not in the memory of {device}; open the cache with "
@@ -85,12 +76,12 @@ class Cache:
                 "layout": group.layout,
             }
             words: dict[str, object] = {
-                "model": (name or model)[-_LONGEST_NAME:],
+                "model": (name or model)[-LONGEST_NAME:],
                 "fingerprint": hashlib.sha256(canonical(model)).hexdigest()[:8],
                 "layout": _layout_in_words(group)[:_LONGEST_LAYOUT],
-                "shard": shard[:_LONGEST_NAME],
+                "shard": shard[:LONGEST_NAME],
                 "group": index,
-                "namespace": settings.namespace[:_LONGEST_NAME],
+                "namespace": settings.namespace[:LONGEST_NAME],
                 "dtypes": group.dtypes[:8],
                 "chunk_tokens": chunk_tokens,
                 "block_tokens": group.block_tokens,
@@ -98,20 +89,20 @@ class Cache:
             shape = (chunk_tokens, group.block_tokens, group.window_tokens, group.table.block_bytes)
             spaces.append(KeySpace(KeySpace.digest_of(identity), canonical(words), *shape))
         attachment = Attachment(spaces, [group.table for group in groups])
-        self.runtime.home.attach(attachment)
-        return Shard(self.runtime, attachment, self._stamps)
+        self.executor.attach(attachment)
+        return Shard(self.executor, attachment)
 
     def stats(self) -> Counter[str]:
         """Counts since the start, and the pool's use now. docs/metrics.md lists them."""
-        return self.runtime.home.figures()
+        return self.executor.figures()
 
     def flush(self) -> bool:
         """Wait until every store has reached the lower tiers or been dropped. False if they stalled."""
-        return self.runtime.flush()
+        return self.executor.flush()
 
     def close(self) -> None:
         """Finish what was started, flush, and let go of the memory and the threads."""
-        self.runtime.close()
+        self.executor.close()
 
     def __enter__(self) -> "Cache":
         return self

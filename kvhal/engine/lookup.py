@@ -1,33 +1,15 @@
 """Finds where a hit ends: at the last chunk from which every group and shard can resume."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from kvhal.format.space import KeySpace
+from kvhal.store.interface import MEMORY, Locate
 
-MEMORY = "memory"
 # Batches grow, so that a miss costs one small question and a long hit a few large ones.
 _FIRST_BATCH = 4
 _LARGEST_BATCH = 1024
-
-Locate = Callable[[Sequence[bytes]], Sequence[str | None]]
-"""For each key, the nearest tier that holds it."""
-
-
-class Directory(Protocol):
-    """What look-ups need of a tier or a sidecar."""
-
-    name: str
-    host_local: bool
-
-    @property
-    def readable(self) -> bool: ...
-
-    def locate(self, keys: Sequence[bytes]) -> list[str | None]: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -47,15 +29,6 @@ def tokens_by_tier(
         first, end = max(chunk * chunk_tokens, start_token), min((chunk + 1) * chunk_tokens, end_token)
         tokens[tiers.get(chunk, MEMORY)] += end - first
     return +tokens
-
-
-def locate(keys: Sequence[bytes], in_memory: Iterable[bool], lower: Sequence[Locate]) -> list[str | None]:
-    places = [MEMORY if held else None for held in in_memory]
-    for where in lower:
-        missing = [index for index, place in enumerate(places) if place is None]
-        for index, place in zip(missing, where([keys[index] for index in missing]), strict=True):
-            places[index] = place
-    return places
 
 
 def find_hit(holders: Sequence[tuple[KeySpace, Locate]], hashes: Sequence[bytes], start_token: int) -> Hit:

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from kvhal.config.values import format_size
-from kvhal.engine.home import Attachment
-from kvhal.engine.lookup import MEMORY, find_hit, tokens_by_tier
-from kvhal.engine.runtime import Runtime
-from kvhal.engine.transfer import Job, Outcome
+from kvhal.engine.executor import Executor
+from kvhal.engine.lookup import find_hit, tokens_by_tier
+from kvhal.engine.moves import Job, Move, blocks_to_store, restore_moves
+from kvhal.engine.transfer import Attachment, Outcome
 from kvhal.format.keys import Prompt, chunk_hashes
-from kvhal.format.space import Move, restore_moves
 from kvhal.hal import SKIP, Event
+from kvhal.store.interface import MEMORY
 
 log = logging.getLogger(__name__)
 
@@ -43,39 +43,25 @@ class Result:
     kernel: str | None
 
 
-class Stamps:
-    """Times for `Job.stamp_ns`, far enough apart that two prompts' ranks never mix."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._last_ns = 0
-
-    def next(self, chunks: int) -> int:
-        with self._lock:
-            self._last_ns = max(time.time_ns(), self._last_ns + chunks + 1)
-            return self._last_ns
-
-
 class Shard:
     """Get one from `Cache.attach`. Any thread may use it.
 
     A fault in the cache never raises: it gives a shorter result, with the reason.
     """
 
-    def __init__(self, runtime: Runtime, attachment: Attachment, stamps: Stamps) -> None:
-        self._runtime = runtime
+    def __init__(self, executor: Executor, attachment: Attachment) -> None:
+        self._executor = executor
         self._attachment = attachment
-        self._stamps = stamps
         self.spaces = tuple(attachment.spaces)
         self.chunk_tokens = self.spaces[0].chunk_tokens
 
     def lookup(self, prompt: Prompt | Sequence[int]) -> int:
         """How many of the prompt's first tokens can be restored. It is a hint, and reserves nothing."""
-        self._runtime.require_open()
-        holders = [(space, self._runtime.home.locate) for space in self.spaces]
+        self._executor.require_open()
+        holders = [(space, self._executor.store.locate) for space in self.spaces]
         hashes = self._hashes(prompt)
         tokens = find_hit(holders, hashes, 0).chunks * self.chunk_tokens
-        self._runtime.stats.add("looked_up_tokens", len(hashes) * self.chunk_tokens)
+        self._executor.stats.add("looked_up_tokens", len(hashes) * self.chunk_tokens)
         return tokens
 
     def store(self, prompt: Prompt | Sequence[int], block_ids: BlockIds) -> "Future[Result]":
@@ -88,12 +74,12 @@ class Shard:
             Move(group, chunk, ids)
             for chunk in range(len(hashes))
             for group, space in enumerate(self.spaces)
-            if (ids := space.blocks_to_store(tables[group], chunk))
+            if (ids := blocks_to_store(space, tables[group], chunk))
         ]
         for space, table in zip(self.spaces, tables, strict=True):
             if len(table) < (needed := len(hashes) * self.chunk_tokens // space.block_tokens):
                 raise ValueError(f"a block table has {len(table)} ids, but the prompt's chunks fill {needed}")
-        return self.run_store(Job(hashes, moves, self._stamps.next(len(hashes))), self._after_current_work())
+        return self.run_store(Job(hashes, moves), self._after_current_work())
 
     def restore(
         self, prompt: Prompt | Sequence[int], block_ids: BlockIds, *, start_token: int = 0
@@ -112,7 +98,7 @@ class Shard:
         targets = Counter((move.group, block) for move in moves for block in move.block_ids if block != SKIP)
         if twice := [block for (_, block), count in targets.items() if count > 1]:
             raise ValueError(f"block {twice[0]} is in a table twice; give each position a block of its own")
-        job = Job(hashes, moves, self._stamps.next(len(hashes)))
+        job = Job(hashes, moves)
         return self.run_restore(job, start_token, self._after_current_work())
 
     # A connector whose scheduler plans the moves in another process calls these.
@@ -128,7 +114,7 @@ class Shard:
             dropped = len({move.chunk for move in job.moves if move.chunk >= end_chunk})
             tokens = sum(chunk < end_chunk for chunk in outcome.tiers) * self.chunk_tokens
             result = self._result(tokens, outcome, {MEMORY: tokens} if tokens else {}, started)
-            stats = self._runtime.stats
+            stats = self._executor.stats
             stats.add("stored_tokens", result.tokens)
             stats.add("stored_bytes", result.size_bytes)
             stats.add(f"dropped_tokens.{result.failure}", dropped * self.chunk_tokens)
@@ -139,10 +125,10 @@ class Shard:
                 )
             return result
 
-        return self._runtime.store(self._attachment, job, after, hurry or threading.Event(), report)
+        return self._executor.submit(self._attachment, job, after, hurry or threading.Event(), report)
 
-    def run_prefetch(self, job: Job, after: Event) -> None:
-        self._runtime.prefetch(self._attachment, job, after)
+    def run_prefetch(self, job: Job) -> None:
+        self._executor.prefetch(self._attachment, job)
 
     def run_restore(self, job: Job, start_token: int, after: Event, label: str = "") -> "Future[Result]":
         started = time.monotonic()
@@ -157,7 +143,7 @@ class Shard:
                 tokens = max(start_token, outcome.failed_chunk * self.chunk_tokens)
             tiers = tokens_by_tier(outcome.tiers, start_token, tokens, self.chunk_tokens)
             result = self._result(tokens, outcome, dict(tiers), started)
-            stats = self._runtime.stats
+            stats = self._executor.stats
             for tier, count in result.tokens_by_tier.items():
                 stats.add(f"restored_tokens.{tier}", count)
             stats.add("restored_bytes", result.size_bytes)
@@ -172,17 +158,16 @@ class Shard:
                 )
             return result
 
-        return self._runtime.restore(self._attachment, job, after, report)
+        return self._executor.submit(self._attachment, job, after, None, report)
 
     def _result(self, tokens: int, outcome: Outcome, tiers: Mapping[str, int], started: float) -> Result:
         failed_at = None if outcome.failed_chunk is None else outcome.failed_chunk * self.chunk_tokens
-        kernel = outcome.kernels.most_common(1)[0][0] if outcome.kernels else None
-        return Result(
-            tokens, outcome.failure, failed_at, tiers, outcome.size_bytes, time.monotonic() - started, kernel
-        )
+        seconds = time.monotonic() - started
+        return Result(tokens, outcome.failure, failed_at, tiers, outcome.size_bytes, seconds, outcome.kernel)
 
     def _after_current_work(self) -> Event:
-        return self._runtime.device.current_stream().record()
+        self._executor.require_open()
+        return self._executor.device.current_stream().record()
 
     def _hashes(self, prompt: Prompt | Sequence[int]) -> list[bytes]:
         return chunk_hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt), self.chunk_tokens)

@@ -1,15 +1,13 @@
 """Named tensors on the disk and remote tiers. Each is one record, whose payload is a safetensors file."""
 
-import contextlib
 import hashlib
 import logging
 import math
 import mmap
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeoutError
+import os
 from functools import partial
 from time import time_ns
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import torch
@@ -17,6 +15,7 @@ import torch
 from kvhal.config import load_settings
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
+from kvhal.forks import require_process
 from kvhal.format import record
 from kvhal.format.keys import canonical
 from kvhal.format.space import KeySpace
@@ -26,8 +25,6 @@ from kvhal.tiers.guard import GuardedTier, open_tiers
 from kvhal.tiers.tier import Recency, Tier
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 _DTYPES = {
     "BOOL": "bool",
@@ -60,17 +57,12 @@ class TensorStore:
             raise SetupError(f"the device is {device!r}; give one from kvhal.hal.device_of or open_device")
         self._settings = load_settings(settings)
         self._device = device or open_device(self._settings.platform)
-        self._tiers = open_tiers(self._settings, Stats())
+        self._tiers = open_tiers(self._settings, Stats(), prepare=True)
         if not self._tiers:
             raise SetupError("a TensorStore has nowhere to keep tensors; set disk_path or remote_url")
         self._labels = {"model": "tensors", "namespace": self._settings.namespace[:_LONGEST_LABEL]}
         self._space = KeySpace.digest_of({"tensors": self._settings.namespace})
-        self._closed = False
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.close)
-            for tier in self._tiers:
-                tier.prepare()
-            undo.pop_all()
+        self._closed, self._process = False, os.getpid()
 
     def put(self, name: str, tensor: torch.Tensor) -> None:
         """Replace the name's tensor on every tier. Raises `OSError` if one did not take it."""
@@ -86,15 +78,18 @@ class TensorStore:
             if not tier.readable:  # Its threads may all hang.
                 continue
             try:
-                if (sealed := self._await(tier.readers.submit(partial(_read, tier, key)))) is None:
+                if (sealed := _await_read(tier, key)) is None:
                     continue
                 layout, data = _decode(sealed, key)
             except Exception as error:  # noqa: BLE001 - a fault in a tier is a miss
-                if isinstance(error, TimeoutError):
-                    tier.report_stall([key])
                 log.warning("Could not read tensor %r from the %s tier: %s", name, tier.name, error)
                 continue
-            tier.writer.submit(partial(tier.touch, [(key, Recency(time_ns(), 0))]))
+            if tier.writable and not tier.writer.unfinished:  # No number of gets holds up a put.
+                tier.writer.submit(
+                    partial(
+                        tier.call, "touch", [key], partial(tier.tier.touch, [(key, Recency(time_ns(), 0))])
+                    )
+                )
             return self._upload(layout, data)
         return None
 
@@ -104,7 +99,7 @@ class TensorStore:
 
     def close(self) -> None:
         self._closed = True
-        for tier in self._tiers:
+        for tier in self._tiers if os.getpid() == self._process else ():
             tier.close()
 
     def __enter__(self) -> "TensorStore":
@@ -114,6 +109,7 @@ class TensorStore:
         self.close()
 
     def _key(self, name: str) -> bytes:
+        require_process(self._process)
         if self._closed:
             raise ValueError("the tensor store is closed; open another")
         if not isinstance(name, str):
@@ -122,21 +118,17 @@ class TensorStore:
 
     def _change(self, key: bytes, sealed: memoryview | None) -> None:
         failures = []
-        jobs = [tier.writer.submit(partial(_replace, tier.tier, key, sealed)) for tier in self._tiers]
+        jobs = [
+            tier.writer.submit(partial(tier.call, "write", [key], partial(_replace, tier.tier, key, sealed)))
+            for tier in self._tiers
+        ]
         for tier, job in zip(self._tiers, jobs, strict=True):
             try:
-                self._await(job)
+                tier.wait(job, partial(_may_write, tier))
             except Exception as error:  # noqa: BLE001 - the other tiers are still awaited
                 failures.append(f"the {tier.name} tier failed: {error}")
         if failures:
             raise OSError("; ".join(failures))
-
-    def _await(self, job: "Future[Result]") -> Result:
-        try:
-            return job.result(self._settings.timeout)
-        except FutureTimeoutError:
-            job.cancel()
-            raise TimeoutError(f"no answer within the timeout of {self._settings.timeout:g} s") from None
 
     def _upload(self, layout: _Layout, data: memoryview) -> torch.Tensor:
         memory = self._device.allocate(max(len(data), _LENGTH_BYTES))[: len(data)]
@@ -145,6 +137,17 @@ class TensorStore:
             stream.copy(memory, torch.frombuffer(data, dtype=torch.uint8))
             stream.synchronize()
         return memory.view(getattr(torch, _DTYPES[layout.dtype])).view(layout.shape)
+
+
+def _await_read(tier: GuardedTier, key: bytes) -> memoryview | None:
+    return tier.wait(
+        tier.readers.submit(partial(_read, tier, key)),
+        lambda: tier.readable and not tier.health.hangs_on(key),
+    )
+
+
+def _may_write(tier: GuardedTier) -> bool:
+    return not (tier.closed or tier.health.writer_hangs or tier.health.silent)
 
 
 def _replace(tier: Tier, key: bytes, sealed: memoryview | None) -> None:

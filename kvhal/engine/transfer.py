@@ -1,44 +1,43 @@
-"""Streams a prompt between device blocks and the storage, through as little of the pool as is free.
+"""Copies one job's records between device blocks and the slots that a `Store` leases.
 
-Deadlines cut off only the waits on tiers and on pool room. A device copy cannot be cancelled, so a transfer
-ends, well or badly, only once none of its copies can still touch a block or a slot.
+A device copy cannot be cancelled. So a lease ends, and a transfer ends well or badly, only once none of its
+copies can still touch a block or a slot.
 """
 
+import contextlib
 import logging
-import threading
-import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
-from kvhal.engine.lookup import MEMORY
-from kvhal.engine.mover import Copying, Mover, Placed
-from kvhal.engine.visit import Place, UnreachableError, Visit
-from kvhal.format.space import KeySpace, Move
-from kvhal.hal import SKIP, Direction, HalError
-from kvhal.tiers.guard import READS_AT_ONCE
+from kvhal.engine.moves import Job
+from kvhal.format.record import HEADER_BYTES
+from kvhal.format.space import KeySpace
+from kvhal.hal import (
+    Copier,
+    CopyPlan,
+    Direction,
+    Event,
+    HalError,
+    HostMemory,
+    PageTable,
+    Stream,
+    WaitTimeoutError,
+)
+from kvhal.store.interface import MEMORY, Lease, Leases, StoreError
 
 log = logging.getLogger(__name__)
 
-# Records being copied for one restore, and those being read or verified: enough to keep each stage busy.
-_WINDOW = 4
-_READ_WINDOW = 2 * READS_AT_ONCE
-# A store publishes in batches, so that the lower tiers start early.
-_LARGEST_BATCH_BYTES = 64 << 20
-_MOST_IN_A_BATCH = 256
-# How often a waiting store looks whether it must hurry.
-_GLANCE_S = 0.01
+_MOST_LEASES_IN_FLIGHT = 4
+_OVERDUE_S = 10.0
 
 
-@dataclass(frozen=True)
-class Job:
-    """Plain data. `hashes` is the whole prefix, which counts as used even where nothing moves."""
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """One shard's groups: the key space of each, and its device memory."""
 
-    hashes: Sequence[bytes]
-    moves: Sequence[Move]
-    """In prompt order."""
-    stamp_ns: int
+    spaces: Sequence[KeySpace]
+    tables: Sequence[PageTable]
 
 
 @dataclass
@@ -47,9 +46,10 @@ class Outcome:
     """The first chunk that was not moved. Every move before it was."""
     failure: str | None = None
     tiers: dict[int, str] = field(default_factory=dict)
-    """For each chunk that was copied, the furthest tier that it came from."""
+    """For each chunk that was moved, the furthest tier that it came from."""
     size_bytes: int = 0
-    kernels: Counter[str] = field(default_factory=Counter)
+    kernel: str | None = None
+    """The one that copied the most bytes."""
 
     @classmethod
     def of_nothing(cls, job: Job, failure: str) -> "Outcome":
@@ -57,159 +57,153 @@ class Outcome:
 
 
 @dataclass
-class Transfer:
-    """One job's run."""
+class _Copy:
+    event: Event
+    kernel: str
+    size_bytes: int
 
+
+@dataclass
+class Transfer:
     job: Job
-    spaces: Sequence[KeySpace]
-    visit: Visit
-    mover: Mover
-    timeout_s: float
-    on_progress: Callable[[], object]
+    tables: Sequence[PageTable]
+    copier: Copier
+    stream: Stream
+    host: HostMemory | None
+    """The pool, unless each lease names its own mapping."""
+    after: Event | None = None
+    """The device work that the copies must follow."""
+    on_progress: Callable[[], object] = bool
+    """Called for each lease, and between its copies and its commit. What it raises ends the transfer."""
 
     def __post_init__(self) -> None:
         self._outcome = Outcome()
-        self._unmoved = set(_places(self.job.moves))
-        self._copies: deque[tuple[list[Placed], Copying]] = deque()
+        self._kernels = Counter[str]()
+        self._unmoved: set[int] = set()
+        """Positions in the job's moves."""
+        self._in_flight: deque[tuple[Lease, list[_Copy]]] = deque()
 
-    def restore(self) -> Outcome:
+    def restore(self, leases: Leases) -> Outcome:
+        self._unmoved.update(range(len(self.job.moves)))
         try:
-            moves = self.job.moves
-            offsets = self.visit.lease(_places(moves)) if moves else []
-            # What memory holds goes first, in one plan a group; its slots are then free to stream through.
-            held = [Placed(move, at) for move, at in zip(moves, offsets, strict=True) if at is not None]
-            self._launch(Direction.TO_DEVICE, held)
-            self._stream_in(deque(move for move, at in zip(moves, offsets, strict=True) if at is None))
-        except UnreachableError as error:
-            self._fail(error.args[0])
+            with contextlib.closing(leases):
+                for lease in leases:
+                    if lease.indexes:
+                        self._launch(Direction.TO_DEVICE, lease)
+                    self.on_progress()
+                    must_end_one = not lease.indexes or len(self._in_flight) > _MOST_LEASES_IN_FLIGHT
+                    while self._in_flight and (must_end_one or all(map(_ended, self._in_flight[0][1]))):
+                        self._end_restored()
+                        must_end_one = False
+                    if self._outcome.failure:
+                        break
+        except StoreError as error:
+            self._fail(error.failure)
         finally:
-            while self._copies:
-                self._retire_restored()
+            while self._in_flight:
+                self._end_restored()
         return self._conclude()
 
-    def prefetch(self) -> Outcome:
-        """Bring records into the pool, as far as it has room at once, for a restore that is to come."""
-        reading: deque[Place] = deque()
-        for place in _places(self.job.moves):
-            if len(reading) == _WINDOW:
-                if self.visit.await_fetch(reading[0], self.timeout_s).offset is None:
-                    break
-                self.visit.release([reading.popleft()])
-            if not self.visit.fetch(place, 0):
-                break
-            reading.append(place)
-        return Outcome()
-
-    def store(self, hurry: threading.Event) -> Outcome:
-        """It waits for a busy pool or a slow tier while they make progress, until `hurry` is set."""
-        todo = deque(self.job.moves)
+    def store(self, leases: Leases) -> Outcome:
         try:
-            while todo and self._outcome.failure is None:
-                batch = self._reserve(todo, hurry)
-                try:
-                    self._launch(Direction.TO_HOST, batch)
-                finally:
-                    copied = [placed for _ in range(len(self._copies)) for placed in self._retire()]
-                self._publish(sorted(copied, key=lambda placed: placed.move.chunk), hurry)
-        except UnreachableError as error:
-            self._fail(error.args[0])
+            with contextlib.closing(leases):
+                for lease in leases:
+                    self._count_moved(lease.written_by_others, [MEMORY] * len(lease.written_by_others))
+                    if not lease.indexes:
+                        self.on_progress()
+                    elif not self._fill(lease):
+                        self._unmoved.add(lease.indexes[0])
+                        break
+        except StoreError as error:
+            self._fail(error.failure)
+            self._unmoved.update(range(len(self.job.moves))[error.index :][:1])
         return self._conclude()
 
-    def _stream_in(self, todo: deque[Move]) -> None:
-        reading: deque[Move] = deque()
-        while (todo or reading) and self._outcome.failure is None:
-            while self._copies and (len(self._copies) > _WINDOW or self._copies[0][1].ended()):
-                self._retire_restored()
-            while todo and len(reading) < _READ_WINDOW:
-                # Waiting for room while holding some could wait for ever.
-                if not self.visit.fetch(_place(todo[0]), 0 if reading or self._copies else self.timeout_s):
-                    break
-                reading.append(todo.popleft())
-            if reading:
-                move = reading.popleft()
-                offset, outcome = self.visit.await_fetch(_place(move), self.timeout_s)
-                if offset is None:
-                    self._fail(outcome)
-                else:
-                    self._launch(Direction.TO_DEVICE, [Placed(move, offset, outcome)])
-            elif self._copies:
-                self._retire_restored()
+    def _fill(self, lease: Lease) -> bool:
+        """Whether its records were copied and published."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(lease.release)
+            try:
+                self._launch(Direction.TO_HOST, lease)
+            finally:
+                copied = self._await(self._in_flight.popleft()[1])
+            if not copied:
+                return False
+            self.on_progress()
+            undo.pop_all()
+        if published := lease.commit():
+            self._count_moved(lease.indexes, lease.tiers)
+        return published
+
+    def _end_restored(self) -> None:
+        lease, copies = self._in_flight.popleft()
+        copied = self._await(copies)
+        if not lease.release():  # The slots may have changed hands during the copy.
+            self._fail("tier_error")
+        elif copied:
+            self._count_moved(lease.indexes, lease.tiers)
+
+    def _launch(self, direction: Direction, lease: Lease) -> None:
+        """Queue one copy for each group that the lease has records of."""
+        self._in_flight.append((lease, copies := []))
+        by_group: dict[int, tuple[list[int], list[int]]] = {}
+        for index, offset in zip(lease.indexes, lease.offsets, strict=True):
+            move = self.job.moves[index]
+            block_ids, slots = by_group.setdefault(move.group, ([], []))
+            block_ids += move.block_ids
+            slots.append(offset + HEADER_BYTES)
+        for group, (block_ids, slots) in by_group.items():
+            plan = CopyPlan(direction, self.tables[group], block_ids, self.host or lease.mapping, slots)
+            kernel = self.copier.kernel_for(plan).name
+            # Before each copy, as a failure reaches only the next event: if the awaited work failed, no
+            # group's blocks are to be trusted.
+            if self.after is not None:
+                self.stream.wait(self.after)
+            copies.append(_Copy(self.copier.copy(plan, self.stream), kernel, plan.size_bytes))
+
+    def _await(self, copies: list[_Copy]) -> bool:
+        """Wait until none can touch memory, however long that takes. False if one failed."""
+        copied = True
+        for copy in copies:
+            try:
+                await_event(copy.event)
+            except HalError as error:
+                log.warning("A copy failed: %s", error)
+                self._fail("device_error")
+                copied = False
             else:
-                self._fail("no_room")
+                self._kernels[copy.kernel] += copy.size_bytes
+        return copied
 
-    def _reserve(self, todo: deque[Move], hurry: threading.Event) -> list[Placed]:
-        """Takes the moves that got room, or need none, off `todo`."""
-        places = _places(islice(todo, _MOST_IN_A_BATCH))
-        most_bytes = min(_LARGEST_BATCH_BYTES, self.visit.pool_bytes // 4)
-        for wait_s in self._waits(hurry):
-            offsets, lack = self.visit.reserve(places, most_bytes, wait_s or 0)
-            if offsets or lack != "busy":
-                break
-        if not offsets:
-            self._fail("no_room")
-        taken = [(todo.popleft(), offset) for offset in offsets]
-        self._unmoved.difference_update(_place(move) for move, offset in taken if offset is None)
-        return [Placed(move, offset) for move, offset in taken if offset is not None]
-
-    def _publish(self, records: list[Placed], hurry: threading.Event) -> None:
-        places = _places(placed.move for placed in records)
-        while places:
-            for wait_s in self._waits(hurry):
-                if count := self.visit.publish(places, wait_s):
-                    break
-            self._count_moved(records[:count])
-            del places[:count], records[:count]
-
-    def _waits(self, hurry: threading.Event) -> Iterator[float | None]:
-        """Short waits until the time-out or the hurry, then None for a last try."""
-        deadline = time.monotonic() + self.timeout_s
-        while not hurry.is_set() and time.monotonic() < deadline:
-            yield _GLANCE_S
-        yield None
-
-    def _launch(self, direction: Direction, records: Sequence[Placed]) -> None:
-        for group in range(len(self.spaces)):
-            if mine := [placed for placed in records if placed.move.group == group]:
-                self._copies.append((mine, self.mover.copy(direction, mine)))
-
-    def _retire(self) -> list[Placed]:
-        """Wait for the oldest copy. Returns its records, or none if it failed."""
-        records, copying = self._copies.popleft()
-        try:
-            kernel = copying.finish()
-        except HalError as error:
-            log.warning("A copy failed: %s", error)
-            self._fail("device_error")
-            return []
-        blocks = sum(len(placed.move.block_ids) - placed.move.block_ids.count(SKIP) for placed in records)
-        size_bytes = blocks * self.spaces[records[0].move.group].block_bytes
-        self._outcome.size_bytes += size_bytes
-        self._outcome.kernels[kernel] += size_bytes
-        return records
-
-    def _retire_restored(self) -> None:
-        held = _places(placed.move for placed in self._copies[0][0])
-        self._count_moved(self._retire())
-        self.visit.release(held)
-
-    def _count_moved(self, records: Sequence[Placed]) -> None:
-        for placed in records:
-            self._unmoved.remove(_place(placed.move))
-            if self._outcome.tiers.get(placed.move.chunk, MEMORY) == MEMORY:
-                self._outcome.tiers[placed.move.chunk] = placed.tier
-        self.on_progress()
+    def _count_moved(self, indexes: Sequence[int], tiers: Sequence[str]) -> None:
+        self._unmoved.difference_update(indexes)
+        for index, tier in zip(indexes, tiers, strict=True):
+            if self._outcome.tiers.get(chunk := self.job.moves[index].chunk, MEMORY) == MEMORY:
+                self._outcome.tiers[chunk] = tier
 
     def _fail(self, failure: str) -> None:
         self._outcome.failure = self._outcome.failure or failure
 
     def _conclude(self) -> Outcome:
-        self._outcome.failed_chunk = min((chunk for _, chunk in self._unmoved), default=None)
-        return self._outcome
+        outcome = self._outcome
+        outcome.failed_chunk = min((self.job.moves[index].chunk for index in self._unmoved), default=None)
+        outcome.failure = (outcome.failure or "tier_error") if self._unmoved else None
+        outcome.size_bytes = self._kernels.total()
+        outcome.kernel = self._kernels.most_common(1)[0][0] if self._kernels else None
+        return outcome
 
 
-def _place(move: Move) -> Place:
-    return move.group, move.chunk
+def await_event(event: Event) -> None:
+    """Raises `HalError` if its work failed."""
+    while True:
+        try:
+            return event.wait(_OVERDUE_S)
+        except WaitTimeoutError:
+            log.warning("Work on %s is overdue. It cannot be cancelled, so it is awaited.", event.device)
 
 
-def _places(moves: Iterable[Move]) -> list[Place]:
-    return [_place(move) for move in moves]
+def _ended(copy: _Copy) -> bool:
+    try:
+        return copy.event.done()
+    except HalError:
+        return True

@@ -1,41 +1,39 @@
-"""A space holds the records of one group of layers, on one shard of one model, in one byte layout."""
+"""A key space holds the records of one group of layers, on one shard of one model, in one byte layout."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated
+
+from msgspec import Meta
 
 from kvhal.format import record
 from kvhal.format.keys import canonical
-from kvhal.hal import SKIP
 
-_DIGEST_BYTES = 16
+DIGEST_BYTES = 16
+"""A key is its space's digest, then its chunk's hash."""
+LONGEST_NAME = 100
+"""A description keeps this much of a name, so that a header holds it even with every character escaped."""
 
-
-class Move(NamedTuple):
-    """One record, and the device blocks that it is stored from or restored to."""
-
-    group: int
-    chunk: int
-    block_ids: Sequence[int]
+Size = Annotated[int, Meta(ge=1, le=1 << 48)]
 
 
 @dataclass(frozen=True)
 class KeySpace:
     """Plain data, so that a process with no device can look prompts up and plan their moves."""
 
-    digest: bytes
-    """Of everything that determines the bytes, apart from the prompt."""
-    description: bytes
-    """The same in words, as JSON, for each record's header."""
-    chunk_tokens: int
-    block_tokens: int
-    window_tokens: int | None
-    block_bytes: int
+    digest: Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+    """The hash of everything that determines a record's bytes, apart from the prompt."""
+    description: Annotated[bytes, Meta(max_length=record.LONGEST_DESCRIPTION_BYTES)]
+    """The space in words, as JSON, for each record's header."""
+    chunk_tokens: Size
+    block_tokens: Size
+    window_tokens: Size | None
+    block_bytes: Size
 
     @staticmethod
     def digest_of(identity: Mapping[str, object]) -> bytes:
-        return hashlib.sha256(canonical({**identity, "format": record.VERSION})).digest()[:_DIGEST_BYTES]
+        return hashlib.sha256(canonical({**identity, "format": record.VERSION})).digest()[:DIGEST_BYTES]
 
     @property
     def record_blocks(self) -> int:
@@ -66,31 +64,3 @@ class KeySpace:
     def needed_chunks(self, start_token: int, end_chunk: int) -> range:
         first = self.first_needed_token(start_token, end_chunk * self.chunk_tokens)
         return range(first // self.chunk_tokens, end_chunk)
-
-    def blocks_to_store(self, table: Sequence[int], chunk: int) -> list[int] | None:
-        """None unless the table holds the whole record."""
-        places = self.table_range(chunk)
-        ids = list(table[places.start : places.stop])
-        return ids if len(ids) == len(places) and SKIP not in ids else None
-
-
-def restore_moves(
-    spaces: Sequence[KeySpace], tables: Sequence[Sequence[int]], start_token: int, end_chunk: int
-) -> list[Move]:
-    """What it takes to resume after `end_chunk` chunks, in prompt order. No other block is written."""
-    moves = []
-    for group, (space, table) in enumerate(zip(spaces, tables, strict=True)):
-        end_token = end_chunk * space.chunk_tokens
-        first, end = space.first_needed_token(start_token, end_token), end_token // space.block_tokens
-        first //= space.block_tokens
-        if len(table) < end or SKIP in table[first:end]:
-            raise ValueError(
-                f"group {group} has no block for some of tokens {first * space.block_tokens} to {end_token}; "
-                f"give block ids at positions {first} to {end - 1} of its table"
-            )
-        for chunk in space.needed_chunks(start_token, end_chunk):
-            places = space.table_range(chunk)
-            skipped = min(max(first - places.start, 0), len(places))
-            ids = [*[SKIP] * skipped, *table[places.start + skipped : places.stop]]
-            moves.append(Move(group, chunk, ids))
-    return sorted(moves, key=lambda move: move.chunk)

@@ -1,1 +1,1 @@
-"""The sidecar: one cache for all the engines on a host, which outlives them."""
+"""The `Store` behind a Unix socket: its protocol, its server and its one client."""

@@ -1,253 +1,251 @@
-"""An engine's use of the sidecar. Either may start first, die or come back; meanwhile everything misses."""
+"""The `Store` in a sidecar. Either may start first, die or come back; meanwhile everything misses."""
 
 import contextlib
 import logging
+import math
 import mmap
-import os
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from typing import Any
 
-from kvhal.config import Settings
+import msgspec
+
 from kvhal.config.values import format_size
-from kvhal.engine.home import Attachment, Home, require_kernel, require_room
-from kvhal.engine.mover import LocalMover, Mover
-from kvhal.engine.transfer import Job
-from kvhal.engine.visit import UnreachableError, Visit
-from kvhal.errors import SetupError
-from kvhal.hal import Copier, Device, Event, HalError, HostMemory, Stream
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar import shares
-from kvhal.sidecar.directory import SidecarDirectory
-from kvhal.sidecar.link import Link, RemoteMover, RemoteVisit, close_all, failure_of
+from kvhal.sidecar.connection import Connection
+from kvhal.sidecar.leases import Exchange, failure_of
+from kvhal.sidecar.wire import ProtocolError
+from kvhal.stats import Stats
+from kvhal.store.interface import MOST_RECORDS, WAIT_S, Batch, Leases, OnChange, Store, StoreError
+from kvhal.tiers.health import RETRY_S, SILENCE_S, Stopwatch
+from kvhal.workers import start_thread
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 0.25
-_PING_S = 1.0
-# The first share on a device makes the sidecar start its runtime and pin the pool.
-_SHARE_S = 300.0
+PING_S = 0.25
+"""The pause between two pings, and between two tries to connect."""
 
 
 @dataclass(eq=False)
-class _Run:
-    """One life of the sidecar. A transfer keeps the pool mapped by holding this."""
+class Instance:
+    """One life of the sidecar, as a client sees it."""
 
-    control: Link
-    host: HostMemory | None
-    shares: dict[Attachment, str] = field(default_factory=dict)
-    idle: list[Link] = field(default_factory=list)
+    control: Connection
+    """The lasting connection. Hold `control_lock` to use it."""
+    mapping: Any
+    control_lock: threading.Lock = field(default_factory=threading.Lock)
+    idle: list[Connection] = field(default_factory=list)
     stalled: bool = False
     ended: bool = False
 
 
-class SidecarHome(Home):
-    def __init__(self, device: Device, settings: Settings, path: Path) -> None:
-        super().__init__(device, settings)
-        self._path = path
-        if settings.transfer_mode == "server":
-            shares.require_exportable(device)
-        self._copier = None if settings.transfer_mode == "server" else Copier(device, settings.transfer)
-        self._directory = SidecarDirectory(path, settings.timeout)
-        self._control_lock = threading.Lock()
-        self._to_share: list[Attachment] = []
-        self._signals = threading.local()
+class SidecarClient(Store):
+    """A thread pings the sidecar, and is the one judge of whether it has stalled.
+
+    An `engine` is listed by `kvhal status` and may share its memory. `map_pool` is given each new pool, and
+    what it returns is the `mapping` of that pool's leases. A client that only looks keys up needs neither.
+    """
+
+    name = "sidecar"
+    host_local = True
+
+    def __init__(
+        self,
+        address: str,
+        timeout_s: float,
+        stats: Stats,
+        engine: str | None = None,
+        map_pool: Callable[[mmap.mmap], object] | None = None,
+    ) -> None:
+        self.instance: Instance | None = None
+        self.on_ping: Callable[[Instance], object] = bool
+        """Called on the pinging thread after each answer. What it raises is logged, and it is tried again."""
+        self.stats = stats
+        self._address, self._map_pool = address, map_pool
+        self._where = f"The sidecar at {address}" if address[0] != "\0" else "The engine's own sidecar"
+        self._timeout_s = timeout_s + RETRY_S  # The sidecar's own waits end first.
+        self._hello = p.Hello(p.VERSION, secrets.token_hex(16))
+        self._engine = engine
         self._closing = threading.Event()
-        self._run: _Run | None = None
         self._complaint = ""
         self._reported = Counter[str]()
         self._connect()
-        threading.Thread(target=self._watch, name="kvhal-sidecar-watch", daemon=True).start()
+        start_thread("kvhal-sidecar-watch", self._watch)
 
-    def attach(self, attachment: Attachment) -> None:
-        with self._control_lock:
-            if (run := self._run) is not None:
-                require_room(attachment, run.control.welcome.pool_bytes, "the sidecar's")
-            if self._copier is not None:
-                if run is not None and run.host is not None:
-                    require_kernel(attachment, self._copier, run.host)
-                return
-            shares.make_exportable(self.device, attachment.tables)
-            if run is None or run.stalled:
-                self._export(attachment)  # Only to refuse now what could never be shared.
-            else:
-                try:
-                    self._share(run, attachment)
-                except OSError:
-                    run.control.hang_up()
-            self._to_share.append(attachment)
+    @property
+    def pool_bytes(self) -> int:
+        return instance.control.welcome.pool_bytes if (instance := self.instance) else 0
+
+    @property
+    def readable(self) -> bool:
+        return (instance := self.instance) is not None and not instance.stalled
 
     def locate(self, keys: Sequence[bytes]) -> list[str | None]:
-        return self._directory.locate(keys)
+        tiers: list[str | None] = []
+        with contextlib.suppress(StoreError), self.connection() as (_, connection):
+            for start in range(0, len(keys), p.MOST_KEYS):
+                some = list(keys[start : start + p.MOST_KEYS])
+                if len(found := connection.ask(p.Locate(some), p.Located).tiers) != len(some):
+                    raise ProtocolError(f"it gave {len(found)} answers for {len(some)} keys")
+                tiers += found
+        return tiers + [None] * (len(keys) - len(tiers))
 
-    @contextlib.contextmanager
-    def open(
-        self, attachment: Attachment, job: Job, stream: Stream, after: Event
-    ) -> Iterator[tuple[Visit, Mover]]:
-        run = self._run
-        if run is None or run.stalled or (run.host is None and attachment not in run.shares):
-            raise UnreachableError("tier_error")
-        link, visit = self._take_link(run), None
-        try:
-            visit = RemoteVisit(link, attachment.spaces, job, lambda error: self._note(run, error))
-            with contextlib.closing(visit):
-                yield visit, self._mover(run, attachment, visit, stream, after)
-        finally:
-            if visit is None or visit.failure or run.ended:
-                link.close()
-            else:
-                run.idle.append(link)
+    def read(self, batch: Batch) -> Leases:
+        return self._exchange(batch, False, bool)
 
-    def watch(self, on_change: Callable[[str, bytes, bool], None]) -> None:
-        """Other engines change the sidecar's contents too, so nothing of them is mirrored."""
+    def write(self, batch: Batch, hurry: Callable[[], bool]) -> Leases:
+        return self._exchange(batch, True, hurry)
+
+    def watch(self, on_change: OnChange) -> None:
+        """Other engines change a shared sidecar's contents too, so nothing of them is reported."""
 
     def figures(self) -> Counter[str]:
-        figures, run = self.stats.snapshot(), self._run
-        usable = run is not None and not run.stalled and all(one in run.shares for one in self._to_share)
-        figures["tier_healthy.sidecar"] = int(usable)
-        figures["sidecar_pool_bytes"] = run.control.welcome.pool_bytes if run is not None else 0
+        figures = self.stats.snapshot()
+        figures.update({"tier_healthy.sidecar": int(self.readable), "sidecar_pool_bytes": self.pool_bytes})
         return figures
 
     def flush(self) -> bool:
-        if (run := self._run) is None or run.stalled:
-            return False
-        with (
-            contextlib.suppress(OSError),
-            contextlib.closing(Link(self._path, self.settings.timeout)) as link,
-        ):
-            link.send(p.Flush())
-            while not (run.stalled or run.ended):  # It takes as long as the tiers make progress.
-                if link.has_news(_RETRY_S):
-                    return bool(link.expect(p.Done, link.receive(link.timeout_s)).count)
+        with contextlib.suppress(StoreError), self.connection() as (_, connection):
+            return connection.ask(p.Flush(), p.Done, math.inf).succeeded
         return False
 
-    def close(self, *, idle: bool) -> None:
+    def close(self) -> bool:
+        """Transfers that are under way keep their connections, and so their leases."""
         self._closing.set()
-        self._directory.close()
-        if (run := self._run) is not None:
-            with contextlib.suppress(OSError):  # Its last counts; the reply is not awaited.
-                run.control.send(p.Ping(dict(self.stats.snapshot() - self._reported)))
-            run.control.hang_up()
+        if (instance := self.instance) is not None:
+            with contextlib.suppress(OSError):  # The last counts; the reply is not awaited.
+                instance.control.send(self._ping_message())
+            instance.control.hang_up()
+        return False
 
-    def _mover(
-        self, run: _Run, attachment: Attachment, visit: RemoteVisit, stream: Stream, after: Event
-    ) -> Mover:
-        if run.host is not None and self._copier is not None:
-            return LocalMover(attachment.tables, run.host, self._copier, stream, after, self.settings.timeout)
-        if not hasattr(self._signals, "event"):
-            self._signals.event = self.device.create_event(shareable=True)
-            self._signals.handle = self.device.export_event(self._signals.event)
-        return RemoteMover(
-            visit, run.shares[attachment], stream, after, self._signals.event, self._signals.handle
-        )
-
-    def _take_link(self, run: _Run) -> Link:
-        with contextlib.suppress(IndexError):
-            return run.idle.pop()
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[tuple[Instance, Connection]]:
+        """One that no other thread uses. An `OSError` on it is counted, and becomes a `StoreError`."""
+        instance, connection = self._take()
         try:
-            link = Link(self._path, self.settings.timeout)
+            yield instance, connection
         except OSError as error:
-            self._note(run, error)
-            raise UnreachableError(failure_of(error)) from None
-        if link.welcome.run != run.control.welcome.run:  # Its offsets would be in another pool.
-            link.close()
-            raise UnreachableError("tier_error")
-        return link
+            self._give_back(instance, connection, error)
+            raise StoreError(failure_of(error)) from None
+        self._give_back(instance, connection, None)
 
-    def _note(self, run: _Run, error: OSError) -> None:
+    def _exchange(self, batch: Batch, writes: bool, hurry: Callable[[], bool]) -> Leases:
+        if len(batch.spaces) * len(batch.hashes) > MOST_RECORDS:
+            self._complain(
+                f"A prompt has over {MOST_RECORDS} records, too many for a sidecar; raise chunk_tokens"
+            )
+            raise StoreError("no_room")
+        instance, connection = self._take()
+        exchange = Exchange(connection, instance.mapping, partial(self._end_exchange, instance, connection))
+        yield from exchange.leases(batch, writes, hurry)
+
+    def _end_exchange(self, instance: Instance, connection: Connection, error: OSError | None) -> None:
+        self._give_back(instance, connection, error)
+
+    def _take(self) -> tuple[Instance, Connection]:
+        if (instance := self.instance) is None or instance.stalled:
+            raise StoreError("tier_error")
+        with contextlib.suppress(IndexError):
+            while (connection := instance.idle.pop()).wire.has_news(0):  # It was cut while it was idle.
+                connection.close()
+            return instance, connection
+        try:
+            connection = Connection(self._address, self._timeout_s, self._hello, lambda: instance.stalled)
+        except OSError as error:
+            self._count_error(error)
+            raise StoreError(failure_of(error)) from None
+        if connection.welcome.run != instance.control.welcome.run:  # Its offsets would be in another pool.
+            connection.close()
+            raise StoreError("tier_error")
+        return instance, connection
+
+    def _give_back(self, instance: Instance, connection: Connection, error: OSError | None) -> None:
+        if error is not None:
+            self._count_error(error)
+            connection.close()
+        else:
+            instance.idle.append(connection)
+        if instance.ended:
+            _close_all(instance.idle)
+
+    def _count_error(self, error: OSError) -> None:
         self.stats.add("tier_errors.sidecar")
-        run.stalled |= isinstance(error, TimeoutError)
-        self._complain(f"The sidecar at {self._path} failed: {error}")
+        self._complain(f"{self._where} failed: {error}")
 
     def _complain(self, message: str, level: int = logging.WARNING) -> None:
-        if message != self._complaint:
+        if message != self._complaint and not self._closing.is_set():
             self._complaint = message
             log.log(level, "%s. Serving goes on without it.", message)
+
+    def _ping_message(self) -> p.Ping:
+        reported, self._reported = self._reported, self.stats.snapshot()
+        return p.Ping(dict(self._reported - reported))
+
+    # The methods below run on the pinging thread.
 
     def _watch(self) -> None:
         while not self._closing.is_set():
             try:
-                if self._run is None:
-                    self._closing.wait(_RETRY_S)
+                if (instance := self.instance) is None:
+                    self._closing.wait(PING_S)
                     self._connect()
                 else:
-                    self._check(self._run)
+                    self._ping(instance)
+                    self.on_ping(instance)
+                    instance.control.wire.has_news(PING_S)  # The sidecar's death ends this pause early.
             except OSError as error:
-                self._lose(error)
-            except (SetupError, HalError) as error:
+                self._complain(f"{self._where} is gone ({error})")
+                self._lose()
+            except Exception as error:  # noqa: BLE001 - the device's errors, from `map_pool` or `on_ping`
                 self._complain(str(error), logging.ERROR)
-                self._closing.wait(_PING_S)
-        self._lose(None)
+                self._closing.wait(RETRY_S)
+        self._lose()
 
     def _connect(self) -> None:
-        hello = p.Hello(p.VERSION, f"process {os.getpid()} on {self.device}", self._copier is not None)
+        hello = msgspec.structs.replace(self._hello, engine=self._engine, wants_pool=bool(self._map_pool))
         try:
-            control = Link(self._path, self.settings.timeout, hello)
+            control = Connection(self._address, self._timeout_s, hello)
         except OSError as error:
-            self._complain(f"No sidecar answers at {self._path} ({error.strerror or error})")
+            self._complain(f"{self._where} cannot be used ({error.strerror or error})")
             return
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(control.close)
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            mappings = [mmap.mmap(descriptor, 0, flags) for descriptor in control.pool_descriptors]
-            self._run = _Run(control, self.device.register_host(mappings[0]) if hello.wants_pool else None)
-        except BaseException:
-            control.close()
-            raise
-        self._complaint = ""
-        mode, size = "worker" if hello.wants_pool else "server", format_size(control.welcome.pool_bytes)
-        log.info("Using the sidecar at %s, with a memory tier of %s, in %s mode", self._path, size, mode)
+            mapping = self._map_pool and self._map_pool(mmap.mmap(control.pool_descriptors[0], 0, flags))
+            undo.pop_all()
+        self.instance, self._complaint = Instance(control, mapping), ""
+        if self._engine is not None:
+            size, mode = format_size(self.pool_bytes), "worker" if self._map_pool else "server"
+            log.info("%s is in use, with a memory tier of %s, in %s mode", self._where, size, mode)
 
-    def _check(self, run: _Run) -> None:
-        """Raises `OSError` if the sidecar is gone."""
-        with self._control_lock:
-            for attachment in self._to_share:
-                if attachment not in run.shares:
-                    self._share(run, attachment)
-            counts = self.stats.snapshot()
-            run.control.send(p.Ping(dict(counts - self._reported)))
-            self._reported = counts
-            answered = run.control.has_news(self.settings.timeout)
-            if answered:
-                run.control.expect(p.Done, run.control.receive(self.settings.timeout))
-            run.stalled = not answered
-        if not answered:
-            self._complain(f"The sidecar at {self._path} does not answer")
-            while not (self._closing.is_set() or run.control.has_news(_RETRY_S)):
-                pass
-            run.control.expect(p.Done, run.control.receive(_RETRY_S))
-            run.stalled, self._complaint = False, ""
-            log.info("The sidecar at %s answers again", self._path)
-        # It never speaks first, so this ends early only when it dies, or for a moment while memory is shared.
-        run.control.has_news(_PING_S)
+    def _ping(self, instance: Instance) -> None:
+        with instance.control_lock:
+            instance.control.send(self._ping_message())
+            waited = Stopwatch()
+            while not instance.control.wire.has_news(WAIT_S):
+                if waited.tick() >= SILENCE_S:
+                    instance.stalled = True
+                    self._complain(f"{self._where} does not answer")
+            instance.control.receive(p.Done, self._timeout_s)
+        if instance.stalled:
+            instance.stalled, self._complaint = False, ""
+            log.info("%s answers again", self._where)
 
-    def _export(self, attachment: Attachment) -> p.Share:
-        try:
-            return shares.export(self.device, attachment.tables)
-        except HalError as error:
-            raise SetupError(
-                f"transfer_mode is server, but the KV memory cannot be exported ({error}); turn off the "
-                f"allocator's expandable segments, or {shares.REMEDY}"
-            ) from None
+    def _lose(self) -> None:
+        if (instance := self.instance) is not None:
+            self.instance, instance.ended = None, True
+            instance.control.hang_up()
+            with instance.control_lock:
+                instance.control.close()
+            _close_all(instance.idle)
 
-    def _share(self, run: _Run, attachment: Attachment) -> None:
-        run.control.send(self._export(attachment))
-        if isinstance(reply := run.control.receive(_SHARE_S), p.Failed):
-            raise SetupError(
-                f"transfer_mode is server, but the sidecar cannot open the KV memory ({reply.reason}); run "
-                "both as one user, with the same devices, in the same IPC and process namespaces, or "
-                f"{shares.REMEDY}"
-            )
-        run.shares[attachment] = run.control.expect(p.Shared, reply).name
 
-    def _lose(self, error: OSError | None) -> None:
-        with self._control_lock:
-            run, self._run = self._run, None
-        if run is None:
-            return
-        run.ended = True
-        run.control.close()
-        close_all(run.idle)
-        if error is not None and not self._closing.is_set():
-            self._complain(f"The sidecar at {self._path} is gone ({error})")
+def _close_all(idle: list[Connection]) -> None:
+    """It is safe while other threads take connections from the list."""
+    with contextlib.suppress(IndexError):
+        while True:
+            idle.pop().close()

@@ -1,64 +1,67 @@
-"""The messages on the sidecar's socket, version 1. docs/sidecar.md describes the framing.
+"""The messages on the sidecar's socket. docs/sidecar.md describes the framing.
 
-A connection opens with `Hello`. Each later request gets one reply, in order, unless its class says it gets
-none. A request that is malformed or out of turn gets `Refusal`, and the connection ends. The greeting and the
-operator's requests are in `control`.
+A connection opens with `Hello`. Each later request gets one reply, in order, unless its class says otherwise.
+A request that is malformed or out of turn gets `Refusal`, and the connection ends.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
-from kvhal.format.record import KEY_BYTES, LONGEST_DESCRIPTION_BYTES
-from kvhal.hal import EventHandle, MemoryHandle
-from kvhal.sidecar.control import LARGEST_MESSAGE_BYTES as LARGEST_MESSAGE_BYTES
-from kvhal.sidecar.control import VERSION as VERSION
-from kvhal.sidecar.control import Await, Clear, Cleared, Name, Size, Survey, Surveyed, Working
-from kvhal.sidecar.control import Hello as Hello
-from kvhal.sidecar.control import Message as Message
-from kvhal.sidecar.control import Refusal as Refusal
-from kvhal.sidecar.control import Welcome as Welcome
+from kvhal.admin.messages import Await, Clear, Cleared, Name, Survey, Surveyed, Working
+from kvhal.admin.messages import Message as Message
+from kvhal.format.record import KEY_BYTES
+from kvhal.format.space import Size
+from kvhal.store.interface import Batch, Count, Failure
 
+VERSION = 2
 MOST_CONNECTIONS = 512
-MOST_RECORDS = 1 << 17
-"""In one visit: chunks times groups."""
-WAIT_SHARE = 0.9
-"""Of its time-out, what a client asks the sidecar to wait, so that the answer comes before the deadline."""
-DEAD_WRITER_S = 1.0
-"""A process's socket may close before its device has finished a copy, so its target rests this long."""
+MOST_KEYS = 4096
+"""The limit on the keys in one `Locate` or `Changes`."""
+MOST_SHARES = 64
 
-Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Seconds = Annotated[float, Meta(ge=0, le=86_400)]
-Place = tuple[Count, Count]
-Places = Annotated[list[Place], Meta(max_length=MOST_RECORDS)]
+Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Figures = Annotated[dict[Name, Count], Meta(max_length=256)]
 
 
-class SpaceFields(msgspec.Struct):
-    digest: Annotated[bytes, Meta(min_length=16, max_length=16)]
-    description: Annotated[bytes, Meta(max_length=LONGEST_DESCRIPTION_BYTES)]
-    chunk_tokens: Size
-    block_tokens: Size
-    window_tokens: Size | None
-    block_bytes: Size
+# Every version keeps these three readable by every other, so that each side can name the one to upgrade.
 
 
-class PagesFields(msgspec.Struct):
-    memory: Count
-    """An index into `Share.memories`."""
-    offset: Count
-    blocks: Size
-    block_stride: Count
-    run_bytes: Size
-    repeat: Size
-    inner_stride: Count
+class Hello(Message):
+    """The descriptor of a `Lifeline` comes with it, if the connection is to hold leases."""
+
+    version: int
+    client: Name = ""
+    """A secret that all the connections of one client give."""
+    engine: Name | None = None
+    """Given on an engine's one lasting connection. What the engine shares ends with that connection."""
+    wants_pool: bool = False
+
+
+class Welcome(Message):
+    """If the pool was wanted, its file descriptor comes with this."""
+
+    run: str
+    """A name that changes when the sidecar restarts."""
+    pool_bytes: Size
+
+
+class Refusal(Message):
+    reason: str
+    version: int = 1
+    """The sidecar's version. Version 1 did not give it."""
+
+
+def version_mismatch(client: int, sidecar: int) -> str:
+    return (
+        f"the client speaks version {client} of the protocol and the sidecar version {sidecar}; upgrade "
+        f"kvhal for the {'sidecar' if sidecar < client else 'client (the engine or the command)'}"
+    )
 
 
 class Ping(Message):
-    """Its figures are how far the engine's counters have risen since the last."""
-
     figures: Figures
+    """How far the engine's counters have risen since its last ping."""
 
 
 class Flush(Message):
@@ -66,140 +69,120 @@ class Flush(Message):
 
 
 class Done(Message):
-    count: int = 0
+    succeeded: bool = True
 
 
 class Locate(Message):
-    keys: Annotated[
-        list[Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]], Meta(max_length=4096)
-    ]
-    wait_s: Seconds
+    keys: Annotated[list[Key], Meta(max_length=MOST_KEYS)]
 
 
 class Located(Message):
     tiers: list[str | None]
 
 
-class Share(Message):
-    """Lets the sidecar copy to and from the engine's KV. The reply is `Shared` or `Failed`."""
+class TakeChanges(Message):
+    """The first of these subscribes the client to the key spaces that it reads or writes."""
 
-    memories: Annotated[list[MemoryHandle], Meta(min_length=1, max_length=4096)]
-    tables: Annotated[list[Annotated[list[PagesFields], Meta(max_length=65_536)]], Meta(max_length=256)]
+
+class Changes(Message):
+    changes: list[tuple[str, Key, bool]]
+    """The arguments of `OnChange`. If there are `MOST_KEYS`, more may be waiting."""
+    figures: dict[str, Count]
+
+
+# `Store.read` and `Store.write`. A connection has one at a time, from `Open` to `End`.
+
+
+class Open(Message):
+    """The reply is that of a first `Next`."""
+
+    batch: Batch
+    writes: bool
+    hurry: bool = False
+
+
+class Next(Message):
+    """The reply is `Granted` or `Finished`."""
+
+    hurry: bool = False
+
+
+class Granted(Message):
+    """The fields of a `Lease`."""
+
+    number: int
+    indexes: list[Count]
+    offsets: list[Count]
+    tiers: list[str]
+    written_by_others: list[Count]
+
+
+class Finished(Message):
+    """With a failure, the fields of a `StoreError`."""
+
+    failure: Failure | None = None
+    index: Count = 0
+
+
+class Release(Message):
+    """It gets no reply."""
+
+    number: int
+
+
+class Commit(Message):
+    number: int
+
+
+class End(Message):
+    """It releases every lease of the connection, and gets no reply."""
+
+
+# `transfer_mode: server`. The bodies are those of `kvhal.engine.delegate`, as they describe device memory.
+
+
+class Share(Message):
+    """Lets the sidecar copy to and from a shard's KV. The reply is `Shared` or `Failed`."""
+
+    body: bytes
 
 
 class Shared(Message):
     name: str
 
 
+class Run(Message):
+    """One whole transfer. `Progress` comes any number of times, then `Ran` or `Failed` once no copy runs."""
+
+    share: Name
+    body: bytes
+
+
+class Hurry(Message):
+    """The one request that may be sent during a `Run`. It gets no reply."""
+
+
+class Progress(Message):
+    pass
+
+
+class Ran(Message):
+    body: bytes
+
+
 class Failed(Message):
     reason: str
 
 
-# A visit, as `kvhal.engine.visit.Visit` specifies it. A connection has one at a time.
-
-
-class Begin(Message):
-    """No reply."""
-
-    spaces: Annotated[list[SpaceFields], Meta(min_length=1, max_length=256)]
-    hashes: Annotated[
-        list[Annotated[bytes, Meta(min_length=32, max_length=32)]], Meta(max_length=MOST_RECORDS)
-    ]
-    stamp_ns: Annotated[int, Meta(ge=MOST_RECORDS, le=(1 << 63) - 1)]
-
-
-class Lease(Message):
-    places: Places
-
-
-class Reserve(Message):
-    places: Places
-    most_bytes: Count
-    wait_s: Seconds
-
-
-class Offsets(Message):
-    offsets: list[Count | None]
-    lack: Literal["busy", "full"] | None = None
-
-
-class Fetch(Message):
-    place: Place
-    wait_s: Seconds
-
-
-class AwaitFetch(Message):
-    place: Place
-    wait_s: Seconds
-
-
-class Arrived(Message):
-    offset: Count | None
-    outcome: str
-
-
-class Publish(Message):
-    places: Places
-    wait_s: Seconds | None
-
-
-class Release(Message):
-    """No reply."""
-
-    places: Places
-
-
-class Copy(Message):
-    """The reply, `Copied` or `Failed`, comes only once nothing of the copy is running."""
-
-    share: Name
-    after: EventHandle
-    to_device: bool
-    group: Count
-    chunks: Annotated[list[Count], Meta(min_length=1, max_length=MOST_RECORDS)]
-    block_ids: list[Annotated[int, Meta(ge=-1, le=1 << 48)]]
-    wait_s: Seconds
-    """For `after`."""
-
-
-class Copied(Message):
-    kernel: str
-
-
-class End(Message):
-    """No reply."""
-
-
 Request = (
-    Hello
-    | Ping
-    | Flush
-    | Locate
-    | Share
-    | Begin
-    | Lease
-    | Reserve
-    | Fetch
-    | AwaitFetch
-    | Publish
-    | Release
-    | Copy
-    | End
-    | Survey
-    | Clear
-    | Await
+    (Hello | Ping | Flush | Locate | TakeChanges)
+    | (Open | Next | Release | Commit | End)
+    | (Share | Run | Hurry)
+    | (Survey | Clear | Await)
 )
 Reply = (
-    Welcome
-    | Refusal
-    | Done
-    | Located
-    | Shared
-    | Failed
-    | Offsets
-    | Arrived
-    | Copied
-    | Working
-    | Surveyed
-    | Cleared
+    (Welcome | Refusal | Done | Located | Changes)
+    | (Granted | Finished)
+    | (Shared | Progress | Ran | Failed)
+    | (Working | Surveyed | Cleared)
 )

@@ -1,203 +1,269 @@
-"""The sidecar's side of one connection: a reply for each request, and the end of all it held when it ends."""
+"""The sidecar's side of one connection: a reply for each request, and the end of all that it held."""
 
+import contextlib
+import itertools
+import os
 import secrets
-import threading
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
-import msgspec
-
-from kvhal.config import Settings
-from kvhal.engine.mover import LocalMover, Placed
-from kvhal.engine.pool import Entry, Pool
-from kvhal.engine.storage import Storage
-from kvhal.engine.visit import LocalVisit
-from kvhal.format.space import KeySpace, Move
-from kvhal.hal import Device, Direction, HalError, Stream
+from kvhal.admin.messages import Await, Clear, EngineState, Survey, Surveyed, Working
+from kvhal.admin.store import StoreAdmin
+from kvhal.admin.tiers import Task
+from kvhal.config.settings import log_once
+from kvhal.format.space import DIGEST_BYTES
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar.control import Await, Clear, EngineState, Survey, Surveyed, Working
-from kvhal.sidecar.shares import Opened, Opener
-from kvhal.sidecar.sidecar_upkeep import SidecarUpkeep
-from kvhal.sidecar.upkeep import Job
-from kvhal.sidecar.wire import ProtocolError
+from kvhal.sidecar.wire import Lifeline, ProtocolError, Wire
+from kvhal.store.interface import MEMORY, MOST_RECORDS, Batch, Lease, Leases, StoreError
+from kvhal.store.leases import Client
+from kvhal.store.local import LocalStore
 
-_MOST_SHARES = 64
+_HELLO_S = 5.0
+_REFUSAL_S = 0.1
 _MOST_COUNTERS = 512
 _LARGEST_COUNT = 1 << 62  # A sum that no message could carry would end every survey.
 
 
-@dataclass
+class Runner(Protocol):
+    """Runs transfers on one shard's memory, for `transfer_mode: server`."""
+
+    def run(
+        self, body: bytes, open_leases: Callable[[Batch, bool], Leases], on_progress: Callable[[], object]
+    ) -> bytes: ...
+
+
+OpenShare = Callable[[bytes, int], Runner]
+"""Is given a `Share`'s body and the pool's descriptor. Raises `ValueError` if the memory cannot be opened."""
+
+
+@dataclass(eq=False)
 class Engine:
     name: str
-    shares: list[str] = field(default_factory=list)
+    client: Client = field(default_factory=Client)
+    shares: dict[str, Runner] = field(default_factory=dict)
+    digests: set[bytes] = field(default_factory=set)
+    """The key spaces whose changes it is told of."""
+    changes: dict[tuple[str, bytes], bool] | None = None
+    """Those that it has not taken yet. None unless it has subscribed. The pool's lock guards both."""
 
 
 @dataclass
-class Common:
+class State:
     """What all of a sidecar's connections use."""
 
-    settings: Settings
-    storage: Storage
-    opener: Opener
+    store: LocalStore
+    admin: StoreAdmin
+    pool_descriptor: int
+    open_share: OpenShare | None
     run: str = field(default_factory=lambda: secrets.token_hex(8))
-    engines: dict[int, Engine] = field(default_factory=dict)
-    shares: dict[str, Opened] = field(default_factory=dict)
+    engines: dict[str, Engine] = field(default_factory=dict)
+    """By `Hello.client`."""
 
     def __post_init__(self) -> None:
-        self.upkeep = SidecarUpkeep(self.settings, self.storage)
+        self.store.watch(self._note_change)
 
     def engine_states(self) -> list[EngineState]:
         return [EngineState(engine.name, bool(engine.shares)) for engine in list(self.engines.values())]
 
+    def _note_change(self, tier: str, key: bytes, held: bool) -> None:
+        for engine in list(self.engines.values()):
+            if engine.changes is not None and key[:DIGEST_BYTES] in engine.digests:
+                engine.changes[tier, key] = held
+
+
+def refuse(wire: Wire, reason: str) -> None:
+    with contextlib.suppress(OSError):
+        wire.send(p.Refusal(reason, p.VERSION), _REFUSAL_S)
+
 
 class Session:
-    def __init__(self, common: Common) -> None:
-        self._common = common
-        self._greeted = False
-        self._engine: Engine | None = None
-        self._visit: LocalVisit | None = None
-        self._spaces: list[KeySpace] = []
-        self._streams: dict[tuple[Device, bool], Stream] = {}
-        """By device, and by whether it is for restores."""
-        self._job: Job | None = None
+    def __init__(self, state: State, wire: Wire) -> None:
+        self._state, self._store, self._wire = state, state.store, wire
+        self._hello = p.Hello(p.VERSION)
+        self._engine = Engine("")
+        self._lifeline: Lifeline | None = None
+        self._transfer: Leases | None = None
+        self._leases: dict[int, Lease] = {}
+        self._numbers = itertools.count()
+        self._hurry = False
+        self._task: Task | None = None
 
-    def answer(self, request: p.Message) -> p.Message | None:
-        """Raises `ProtocolError` for a request that is out of turn, or names what is not its own."""
-        if isinstance(request, p.Hello) == self._greeted:
-            raise ProtocolError("a connection opens with one Hello")
+    def serve(self) -> None:
+        """Until the client goes, or breaks the protocol. A client that is only slow keeps what it holds."""
         try:
-            return (
-                self._answer(request) if self._visit is None else self._answer_in_visit(request, self._visit)
-            )
-        except (KeyError, ValueError) as error:
-            raise ProtocolError(f"{type(request).__name__} is not valid here: {error}") from None
+            self._greet()
+            while True:
+                request = self._wire.receive(None)
+                try:
+                    reply = self._answer(request)
+                except (KeyError, ValueError) as error:
+                    raise ProtocolError(f"{type(request).__name__} is not valid here: {error}") from None
+                if reply is not None:
+                    self._wire.send(reply, None)
+        except ProtocolError as error:
+            log_once(f"Ending a connection: {str(error)[:500]}")  # A client tries again four times a second.
+            refuse(self._wire, str(error)[:500])
+        except OSError:
+            pass
+        finally:
+            self._close()
 
-    def close(self) -> None:
-        if self._visit is not None and (slots := self._visit.abandon()):
-            timer = threading.Timer(p.DEAD_WRITER_S, _release, (self._common.storage.pool, slots))
-            timer.daemon = True
-            timer.start()
-        if self._job is not None:
-            self._job.abandon()
-        for stream in self._streams.values():
-            stream.close()
-        if self._engine is not None:
-            del self._common.engines[id(self)]
-            for name in self._engine.shares:
-                del self._common.shares[name]
+    def _greet(self) -> None:
+        descriptors: list[int] = []
+        try:
+            hello = self._wire.receive(_HELLO_S, descriptors)
+            if not isinstance(hello, p.Hello):
+                raise ProtocolError("a connection opens with one Hello")
+            if hello.version != p.VERSION:
+                raise ProtocolError(p.version_mismatch(hello.version, p.VERSION))
+            if descriptors:
+                self._lifeline = Lifeline(socket.socket(fileno=descriptors[0]))
+                del descriptors[0]
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        self._hello, self._engine = hello, self._state.engines.get(hello.client, self._engine)
+        if hello.engine is not None:  # What an earlier connection of that engine holds still counts.
+            self._engine = self._state.engines[hello.client] = Engine(hello.engine, self._engine.client)
+        pool = [self._state.pool_descriptor] if hello.wants_pool else []
+        self._wire.send(p.Welcome(self._state.run, self._store.pool_bytes), None, pool)
+
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):  # First, so that no `Release` can be sent for a slot that is gone.
+            self._wire.socket.shutdown(socket.SHUT_RDWR)
+        if self._task is not None:
+            self._task.abandon()
+        if self._hello.engine is not None and self._state.engines.get(self._hello.client) is self._engine:
+            del self._state.engines[self._hello.client]
+            self._engine.shares.clear()
+        if self._transfer is not None:
+            self._transfer.close()
+        if self._lifeline is not None:
+            if self._leases:
+                self._lifeline.await_peer()
+            self._end_transfer()
+            self._lifeline.let_go()
 
     def _answer(self, request: p.Message) -> p.Message | None:
-        common = self._common
+        state, store = self._state, self._store
         match request:
-            case p.Hello(version=p.VERSION):
-                self._greeted = True
-                if request.engine is not None:
-                    self._engine = common.engines[id(self)] = Engine(request.engine)
-                return p.Welcome(common.run, common.storage.pool.size_bytes)
-            case p.Hello():
-                raise ProtocolError(
-                    f"the client speaks version {request.version} and the sidecar {p.VERSION}; install the "
-                    "same release of kvhal for both"
-                )
-            case p.Ping() if self._engine is not None:
-                known = common.storage.stats.snapshot()
-                for name, rise in request.figures.items():
-                    if name in known or len(known) < _MOST_COUNTERS:
-                        common.storage.stats.add(name, max(0, min(rise, _LARGEST_COUNT - known[name])))
-                return p.Done()
-            case p.Share() if self._engine is not None and len(self._engine.shares) < _MOST_SHARES:
-                return self._share(request, self._engine)
-            case p.Locate():
-                tiers = common.storage.locate(request.keys, self._capped(request.wait_s))
-                common.upkeep.note_look_up(request.keys, tiers)
-                return p.Located(tiers)
-            case Survey() | Clear() if self._job is None:
-                self._job = Job(common.upkeep, request)
-                return self._poll(self._job)
-            case Await() if self._job is not None:
-                return self._poll(self._job)
-            case p.Flush():
-                return p.Done(int(common.storage.flush(common.settings.timeout)))
-            case p.Begin() if len(request.spaces) * len(request.hashes) <= p.MOST_RECORDS:
-                self._spaces = [KeySpace(*msgspec.structs.astuple(fields)) for fields in request.spaces]
-                room = common.storage.pool.size_bytes
-                common.upkeep.note_spaces([space for space in self._spaces if space.record_bytes <= room])
-                self._visit = LocalVisit(common.storage, self._spaces, request.hashes, request.stamp_ns)
-                return None
-        raise ProtocolError(f"{type(request).__name__} is out of turn, or over a limit")
-
-    def _answer_in_visit(self, request: p.Message, visit: LocalVisit) -> p.Message | None:
-        match request:
-            case p.Lease():
-                return p.Offsets(visit.lease(request.places))
-            case p.Reserve():
-                return p.Offsets(
-                    *visit.reserve(request.places, request.most_bytes, self._capped(request.wait_s))
-                )
-            case p.Fetch():
-                return p.Done(int(visit.fetch(request.place, self._capped(request.wait_s))))
-            case p.AwaitFetch():
-                return p.Arrived(*visit.await_fetch(request.place, self._capped(request.wait_s)))
-            case p.Publish():
-                return p.Done(visit.publish(request.places, request.wait_s and self._capped(request.wait_s)))
-            case p.Copy():
-                return self._copy(request, visit)
+            case p.Next() if self._transfer is not None:
+                return self._next(self._transfer, request.hurry)
             case p.Release():
-                visit.release(request.places)
+                self._leases.pop(request.number).release()
+            case p.Commit():
+                return p.Done(self._leases.pop(request.number).commit())
             case p.End():
-                visit.close()
-                self._visit = None
+                self._end_transfer()
+            case p.Hurry():
+                pass  # Its run has ended.
+            case _ if self._transfer is not None:
+                raise ProtocolError(f"{type(request).__name__} is not allowed during a transfer")
+            case p.Open() if self._lifeline is not None:
+                self._transfer = self._open(request.batch, request.writes, lambda: self._hurry)
+                return self._next(self._transfer, request.hurry)
+            case p.Locate():
+                state.admin.note_look_up(request.keys, tiers := store.locate(request.keys))
+                return p.Located(tiers)
+            case p.Ping():
+                self._count(request.figures if self._hello.engine is not None else {})
+                return p.Done()
+            case p.TakeChanges():
+                return self._take_changes()
+            case p.Flush():
+                return p.Done(store.flush())
+            case p.Share() if self._hello.engine is not None:
+                return self._share(request.body)
+            case p.Run():
+                return self._run(request)
+            case Survey() | Clear() if self._task is None:
+                self._task = Task(state.admin, request)
+                return self._poll(self._task)
+            case Await() if self._task is not None:
+                return self._poll(self._task)
             case _:
-                raise ProtocolError(f"{type(request).__name__} is not allowed during a visit")
+                raise ProtocolError(f"{type(request).__name__} is out of turn")
         return None
 
-    def _poll(self, job: Job) -> p.Message:
-        if not isinstance(reply := job.poll(), Working):
-            self._job = None
+    def _open(self, batch: Batch, writes: bool, hurry: Callable[[], bool]) -> Leases:
+        if len(batch.spaces) * len(batch.hashes) > MOST_RECORDS:
+            raise ValueError(f"its prompt has over {MOST_RECORDS} records")
+        self._state.admin.note_spaces(batch.spaces)
+        engine, pool = self._engine, self._store.pool
+        if engine.changes is not None and (new := {space.digest for space in batch.spaces} - engine.digests):
+            with pool.lock:  # Another rank may have stored some already.
+                engine.digests |= new
+                engine.changes |= {(MEMORY, key): True for key in pool.index if key[:DIGEST_BYTES] in new}
+        return (
+            self._store.write(batch, hurry, engine.client)
+            if writes
+            else self._store.read(batch, engine.client)
+        )
+
+    def _next(self, transfer: Leases, hurry: bool) -> p.Message:
+        self._hurry = hurry
+        try:
+            lease = next(transfer)
+        except StopIteration:
+            return p.Finished()
+        except StoreError as error:
+            return p.Finished(error.failure, error.index)
+        number = next(self._numbers)
+        if lease.indexes:
+            self._leases[number] = lease
+        return p.Granted(number, lease.indexes, lease.offsets, lease.tiers, lease.written_by_others)
+
+    def _end_transfer(self) -> None:
+        if self._transfer is not None:
+            self._transfer.close()
+        while self._leases:
+            self._leases.popitem()[1].release()
+        self._transfer = None
+
+    def _count(self, rises: dict[str, int]) -> None:
+        known = self._store.stats.snapshot()
+        for name, rise in rises.items():
+            if name in known or len(known) < _MOST_COUNTERS:
+                self._store.stats.add(name, max(0, min(rise, _LARGEST_COUNT - known[name])))
+
+    def _take_changes(self) -> p.Changes:
+        with self._store.pool.lock:
+            changes = self._engine.changes = self._engine.changes or {}
+            taken = [(*place, changes.pop(place)) for place in list(itertools.islice(changes, p.MOST_KEYS))]
+        return p.Changes(taken, dict(self._store.figures()))
+
+    def _poll(self, task: Task) -> p.Message:
+        if not isinstance(reply := task.poll(), Working):
+            self._task = None
         if isinstance(reply, Surveyed):
-            reply.engines = self._common.engine_states()
+            reply.engines = self._state.engine_states()
         return reply
 
-    def _capped(self, wait_s: float) -> float:
-        return min(wait_s, self._common.settings.timeout)
-
-    def _share(self, request: p.Share, engine: Engine) -> p.Message:
+    def _share(self, body: bytes) -> p.Message:
+        if self._state.open_share is None or len(self._engine.shares) >= p.MOST_SHARES:
+            return p.Failed("it opens no more memory")
         try:
-            opened = self._common.opener.open(request)
-        except (HalError, ValueError) as error:
+            runner = self._state.open_share(body, self._state.pool_descriptor)
+        except ValueError as error:
             return p.Failed(str(error))
-        engine.shares.append(name := secrets.token_hex(16))
-        self._common.shares[name] = opened
+        self._engine.shares[name := secrets.token_hex(16)] = runner
         return p.Shared(name)
 
-    def _copy(self, request: p.Copy, visit: LocalVisit) -> p.Message:
-        if (opened := self._common.shares.get(request.share)) is None:
+    def _run(self, request: p.Run) -> p.Message:
+        def hurry() -> bool:
+            if self._wire.has_news(0):
+                if not isinstance(self._wire.receive(_HELLO_S), p.Hurry):
+                    raise ProtocolError("only Hurry is allowed during a run")
+                self._hurry = True
+            return self._hurry
+
+        if (runner := self._engine.shares.get(request.share)) is None:
             return p.Failed("the engine's memory is no longer shared")
-        group, filling = request.group, not request.to_device
-        offsets = [visit.offset_to_copy((group, chunk), filling=filling) for chunk in request.chunks]
-        space, blocks = self._spaces[group], self._spaces[group].record_blocks
-        fits = group < len(opened.tables) and opened.tables[group].block_bytes == space.block_bytes
-        if not fits or len(request.block_ids) != blocks * len(offsets):
-            raise ValueError("the blocks do not fill the records")
-        records = [
-            Placed(Move(group, chunk, request.block_ids[at * blocks : (at + 1) * blocks]), offset)
-            for at, (chunk, offset) in enumerate(zip(request.chunks, offsets, strict=True))
-        ]
-        device = opened.copier.device
-        try:
-            # On the host and with a deadline: a stream could wait for ever on the event of a dead process.
-            device.open_event(request.after).wait(self._capped(request.wait_s))
-            if (stream := self._streams.get(use := (device, request.to_device))) is None:
-                stream = self._streams[use] = device.create_stream(high_priority=request.to_device)
-            mover = LocalMover(
-                opened.tables, opened.host, opened.copier, stream, None, self._common.settings.timeout
-            )
-            return p.Copied(
-                mover.copy(Direction.TO_HOST if filling else Direction.TO_DEVICE, records).finish()
-            )
-        except HalError as error:
-            return p.Failed(str(error))
-
-
-def _release(pool: Pool, slots: list[Entry]) -> None:
-    for slot in slots:
-        pool.release(slot)
+        self._hurry = False
+        # An engine hangs up before it reuses its blocks. So a `Progress` that is sent after a copy from them
+        # proves their bytes, and one that cannot be sent ends the transfer before they are published.
+        on_progress = partial(self._wire.send, p.Progress(), None)
+        return p.Ran(runner.run(request.body, partial(self._open, hurry=hurry), on_progress))

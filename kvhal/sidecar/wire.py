@@ -1,6 +1,8 @@
 """Messages on a Unix socket: a 32-bit little-endian length, then that many bytes of MessagePack."""
 
+import contextlib
 import os
+import select
 import socket
 import struct
 import time
@@ -9,8 +11,11 @@ from typing import Any
 
 import msgspec
 
-from kvhal.sidecar.control import LARGEST_MESSAGE_BYTES, Message
+from kvhal.admin.messages import Message
 
+LARGEST_MESSAGE_BYTES = 8 << 20
+DEAD_WRITER_S = 1.0
+"""A dead process's device may not have finished a copy, so the copy's target rests this long."""
 _LENGTH = struct.Struct("<I")
 
 
@@ -50,6 +55,12 @@ class Wire:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"a malformed message: {error}") from None
 
+    def has_news(self, timeout_s: float) -> bool:
+        """Whether a message, or the end of the connection, has arrived."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(timeout_s * 1000))
+
     def _read(self, size_bytes: int, deadline: float | None, descriptors: list[int] | None) -> bytearray:
         data = bytearray()
         while len(data) < size_bytes:
@@ -66,3 +77,31 @@ class Wire:
                 raise ConnectionResetError("the connection was closed")
             data += part
         return data
+
+
+class Lifeline:
+    """One end of a socket pair beside a connection. It carries no message, so no fault can end it early.
+
+    A connection may fail while its peer still copies to the pool, or to an engine's blocks. That memory is
+    reused only when the peer's end of this pair has closed: the peer has let go, or it is dead.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+
+    def let_go(self) -> None:
+        with self._end, contextlib.suppress(OSError):
+            self._end.send(b"\0", socket.MSG_NOSIGNAL)
+
+    def await_peer(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            if self._end.recv(1):
+                return
+        time.sleep(DEAD_WRITER_S)
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    """A socket with no file has no permissions, so its two ends check each other."""
+    credentials = struct.Struct("iII")  # pid, uid, gid
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    return bool(credentials.unpack(peer)[1] == os.geteuid())

@@ -1,11 +1,26 @@
-"""Finds a remote tier by its URL's scheme."""
+"""Makes the tiers that the settings name. A remote one is found by its URL's scheme."""
 
 import importlib
 from importlib.metadata import entry_points
 from typing import Any
 
+from kvhal.config import Settings
 from kvhal.config.remote_url import RemoteUrl
+from kvhal.tiers.disk import DiskTier
+from kvhal.tiers.striped import StripedTier
 from kvhal.tiers.tier import Tier
+
+
+def configured_tiers(settings: Settings) -> list[Tier]:
+    """The nearest first. None of them is prepared."""
+    tiers: list[Tier] = []
+    if folders := sorted(settings.disk_path):
+        share = settings.disk_size and max(1, settings.disk_size // len(folders))
+        disks = [DiskTier(folder, share, settings.disk_direct) for folder in folders]
+        tiers.append(StripedTier(disks) if len(disks) > 1 else disks[0])
+    if settings.remote_url:
+        tiers.append(open_remote(settings.remote_url, settings.timeout))
+    return tiers
 
 
 def open_remote(url: RemoteUrl, timeout_s: float) -> Tier:

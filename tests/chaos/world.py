@@ -18,7 +18,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import kvhal.sidecar.status  # noqa: F401 - so that no start of the sidecar imports it
+import kvhal.sidecar.http  # noqa: F401 - so that no start of the sidecar imports it
 from kvhal.cli import main
 from kvhal.logs import show_logs
 from tests.chaos import engine

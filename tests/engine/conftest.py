@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvhal.hal import open_device
-from kvhal.tiers import guard
+from kvhal.tiers import health
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import Rig
 
@@ -44,4 +44,4 @@ def open_rig():
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(guard, "RETRY_S", 0.05)
+    monkeypatch.setattr(health, "RETRY_S", 0.05)

@@ -4,7 +4,7 @@ import pytest
 
 from kvhal import Cache, SetupError
 from kvhal.config import load_settings
-from kvhal.engine.sizing import available_host_bytes, pool_size
+from kvhal.store.sizing import available_host_bytes, pool_size
 
 GIB = 1 << 30
 

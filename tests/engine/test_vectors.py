@@ -83,9 +83,7 @@ def test_chunk_hashes():
 
 
 def test_file_names_and_a_whole_record(cache, tmp_path):
-    cache.runtime.home.host.view[:] = (
-        b"\xff" * 8192
-    )  # What the slot's last user left must not reach the file.
+    cache.executor.host.view[:] = b"\xff" * 8192  # What the slot's last user left must not reach the file.
     attach(cache, kv()).store(PROMPT, range(4)).result()
     assert cache.flush()
     files = [tmp_path / "kvhal-v1" / link[-2:] / f"{SPACE}{link}.kv" for link in HASHES]

@@ -18,7 +18,7 @@ from kvhal.engine.storage import Storage
 from kvhal.engine.visit import LocalVisit
 from kvhal.format import record
 from kvhal.format.space import KeySpace
-from kvhal.sidecar.control import Surveyed
+from kvhal.admin.messages import Surveyed
 from kvhal.sidecar.wire import encode
 from kvhal.stats import Stats
 from kvhal.tiers.disk import DiskTier

@@ -17,7 +17,7 @@ import msgspec
 from kvhal.config import load_settings
 from kvhal.hal import open_device
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar.target import Target
+from kvhal.cli.target import Target
 from kvhal.sidecar.wire import Wire
 from tests.engine.rig import WAIT_S, Rig
 from tests.fuzz.conversations import BLOCKS, POOL_BYTES, PROMPT, RUN, record_conversations, stream_of

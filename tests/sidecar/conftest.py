@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from kvhal.cli.serve import share_opener
 from kvhal.config import load_settings
 from kvhal.hal import open_device
 from kvhal.sidecar.server import Sidecar
@@ -29,6 +30,8 @@ def open_sidecar(folder):
 
         def start(group=None, **settings):
             loaded = load_settings({"memory_size": "1MiB", **settings})
-            return stack.enter_context(contextlib.closing(Sidecar(folder / "socket", loaded, group)))
+            return stack.enter_context(
+                contextlib.closing(Sidecar(folder / "socket", loaded, group, share_opener(loaded)))
+            )
 
         yield start

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar.status import StatusServer
+from kvhal.sidecar.http import StatusServer
 from kvhal.sidecar.wire import encode
 from tests.engine.rig import RECORD_BYTES, WAIT_S, eventually, records_in, tokens_of
 

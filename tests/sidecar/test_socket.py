@@ -17,7 +17,7 @@ from kvhal import SetupError
 from kvhal.cli import main
 from kvhal.sidecar import protocol as p
 from kvhal.sidecar.link import Link
-from kvhal.sidecar.status import StatusServer
+from kvhal.sidecar.http import StatusServer
 from kvhal.sidecar.wire import ProtocolError, Wire, encode
 from tests.engine.rig import WAIT_S, eventually, tokens_of
 

@@ -9,7 +9,7 @@ import pytest
 
 from kvhal import Cache, SetupError
 from kvhal.tiers.contract import check_tier
-from kvhal.tiers.guard import RETRY_S
+from kvhal.tiers.health import RETRY_S
 from tests.engine.rig import CHUNK, eventually, records_in, tokens_of
 from tests.stores.scenarios import (
     LARGE,
@@ -101,7 +101,7 @@ def test_a_set_up_that_cannot_work_is_refused_without_the_password(
     secure.kill()
     with Cache(cpu, memory_size="1MiB", remote_url=secure.url) as cache:
         assert f"valkeys://***@127.0.0.1:{secure.port}" in caplog.text
-        assert "s3cr3t" not in f"{caplog.text} {capfd.readouterr()} {cache.runtime.settings}"
+        assert "s3cr3t" not in f"{caplog.text} {capfd.readouterr()} {cache.executor.settings}"
 
 
 def test_a_server_that_quotes_unknown_commands_is_not_given_the_password_in_one(cpu, enter, capfd):
@@ -243,7 +243,7 @@ def test_recovery_does_not_wait_for_a_long_timeout(cpu, server, cluster, open_ri
 def test_one_stopped_node_is_not_tried_again_at_the_cost_of_requests(cpu, cluster, open_rig):
     """The other nodes answer, so a probe for just any key would put the tier back in use."""
     rig, node = open_rig(cpu, remote_url=cluster.url, timeout="500ms"), cluster.nodes[2]
-    (tier,), keys = rig.cache.runtime.home.storage.tiers, [bytes([number]) * 48 for number in range(64)]
+    (tier,), keys = rig.cache.executor.store.tiers, [bytes([number]) * 48 for number in range(64)]
     node.stop()
     try:
         tier.locate(keys, 0.1)
@@ -271,7 +271,7 @@ def test_a_store_with_snapshots_keeps_its_records_through_a_restart(cpu, enter, 
 def test_a_failed_read_deletes_nothing(cpu, server, open_rig):
     share_a_prompt(cpu, server.url, "valkey")
     rig = open_rig(cpu, LARGE_LAYERS, remote_url=server.url, **LARGE)
-    tier = rig.cache.runtime.home.storage.tiers[0].tier
+    tier = rig.cache.executor.store.tiers[0].tier
 
     def read_over_a_broken_connection(*_):
         raise ConnectionResetError

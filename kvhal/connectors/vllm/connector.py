@@ -17,9 +17,9 @@ from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
 from kvhal.connectors.vllm.scheduler import Scheduler
 from kvhal.connectors.vllm.worker import Worker
-from kvhal.engine.lookup import MEMORY
 from kvhal.errors import SetupError
 from kvhal.logs import show_logs
+from kvhal.store.interface import MEMORY
 
 if TYPE_CHECKING:
     from kvhal.connectors.vllm.sparse import SparseAttention

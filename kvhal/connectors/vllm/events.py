@@ -12,7 +12,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import Reports
-from kvhal.engine.lookup import MEMORY
+from kvhal.store.interface import MEMORY
 
 # Beyond this many, the chunks that were used longest ago are withdrawn, though a tier may still hold them.
 _MOST_CHUNKS = 65_536

@@ -7,25 +7,29 @@ from functools import partial
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm.messages import Hello, RankReport
-from kvhal.engine.lookup import MEMORY, Directory, Hit, Locate, find_hit, locate
+from kvhal.engine.lookup import Hit, find_hit
 from kvhal.format.space import KeySpace
-from kvhal.sidecar.directory import SidecarDirectory
+from kvhal.sidecar.client import SidecarClient
 from kvhal.stats import Stats
-from kvhal.tiers.guard import open_tiers
+from kvhal.store.interface import MEMORY, Locate, locate
+from kvhal.tiers.guard import GuardedTier, open_tiers
 
 log = logging.getLogger(__name__)
+
+Directory = GuardedTier | SidecarClient
+"""What the scheduler asks for the keys that no rank's memory has."""
 
 
 class Index:
     """Only `update` changes it, from the scheduler's thread; look-ups may run on others."""
 
     def __init__(self, settings: Settings, ranks: int, stats: Stats) -> None:
-        sidecar = settings.server and SidecarDirectory(settings.server, settings.timeout)
+        sidecar = settings.server and SidecarClient(str(settings.server), settings.timeout, stats)
         self.tiers: Sequence[Directory] = [sidecar] if sidecar else open_tiers(settings, stats)
         self.hellos: dict[int, Hello] = {}
         self.ranks = ranks
         self.pool_bytes = 0
-        """About what one rank has."""
+        """About one rank's part of the pool."""
         self._memories: dict[int, set[bytes]] = {}
         self._host = socket.gethostname()
         self._sparse, self.ranks_agree = settings.sparse, True
@@ -49,8 +53,8 @@ class Index:
             self.hellos[report.rank] = report.hello
             self.complete = len(self.hellos) == self.ranks and self.ranks_agree
             self.beside_other_connectors |= report.hello.beside_other_connectors
-        if report.stats is not None:
-            self.pool_bytes = report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"] // self.ranks
+        if report.stats and (pool_bytes := report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"]):
+            self.pool_bytes = pool_bytes // self.ranks
         for (tier, key), held in report.changes.items():
             if tier == MEMORY:
                 (memory.add if held else memory.discard)(key)
@@ -80,8 +84,7 @@ class Index:
 
     def _find(self, hashes: Sequence[bytes], start_token: int, tiers: Sequence[Directory]) -> Hit:
         # The disk or sidecar of another host cannot be asked. All ranks store alike, so it is taken to hold
-        # what this
-        # host's does; if it does not, the load fails and the prompt is recomputed.
+        # what this host's does; if it does not, the load fails and the prompt is recomputed.
         near = {rank for rank, hello in self.hellos.items() if hello.host == self._host} or set(self.hellos)
         unseen = next((tier.name for tier in tiers if tier.host_local), None)
         seen_groups = {group for rank in near for group in self.hellos[rank].spaces}

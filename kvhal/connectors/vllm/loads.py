@@ -10,11 +10,11 @@ from kvhal.connectors.vllm.messages import Load
 from kvhal.connectors.vllm.metrics import Meter
 from kvhal.connectors.vllm.search import Tracked
 from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
-from kvhal.engine.lookup import MEMORY, Hit, tokens_by_tier
-from kvhal.engine.shard import Result, Stamps
-from kvhal.engine.transfer import Job
-from kvhal.format.space import restore_moves
+from kvhal.engine.lookup import Hit, tokens_by_tier
+from kvhal.engine.moves import Job, restore_moves
+from kvhal.engine.shard import Result
 from kvhal.hal import SKIP
+from kvhal.store.interface import MEMORY
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,11 @@ class _InFlight:
 
 
 class Loader:
-    def __init__(self, groups: Sequence[GroupInfo], index: Index, stamps: Stamps, meter: Meter) -> None:
+    def __init__(self, groups: Sequence[GroupInfo], index: Index, meter: Meter) -> None:
         self.unsent: list[Load] = []
         self.in_flight: dict[str, _InFlight] = {}
         self._groups = groups
         self._index = index
-        self._stamps = stamps
         self._meter = meter
 
     def start(self, tracked: Tracked, vllm_tables: Sequence[Sequence[int]], end_token: int) -> list[bytes]:
@@ -51,7 +50,7 @@ class Loader:
             if len(hashes) * chunk_tokens != end_token:
                 raise ValueError(f"vLLM asks for {end_token} tokens, which is not a whole number of chunks")
             moves = restore_moves(spaces, tables, start_token, len(hashes))
-            job = Job(hashes, moves, self._stamps.next(len(hashes)))
+            job = Job(hashes, moves, tracked.use_id)
         except ValueError as error:
             log.warning("Request %r will be recomputed: %s", request_id, error)
         first_block, end_block = (token // spaces[0].block_tokens for token in (start_token, end_token))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 from kvhal.config.sparse import Sparse
+from kvhal.engine.moves import Job
 from kvhal.engine.shard import Result
-from kvhal.engine.transfer import Job
 from kvhal.format.space import KeySpace
 
 

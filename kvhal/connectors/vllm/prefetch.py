@@ -3,11 +3,9 @@
 from concurrent.futures import Future
 
 from kvhal.connectors.vllm.index import Index
-from kvhal.connectors.vllm.search import Searcher, Tracked
+from kvhal.connectors.vllm.search import Searcher, Tracked, new_use_id
 from kvhal.engine.lookup import Hit
-from kvhal.engine.shard import Stamps
-from kvhal.engine.transfer import Job
-from kvhal.format.space import Move
+from kvhal.engine.moves import Job, Move
 
 # What is fetched for requests that still wait may fill this share of the pool; more would evict itself.
 _POOL_SHARE = 4
@@ -16,11 +14,10 @@ _POOL_SHARE = 4
 class Prefetcher:
     """It works through the queue in order, one look-up at a time, skipping requests admitted at once."""
 
-    def __init__(self, groups: int, index: Index, searcher: Searcher, stamps: Stamps) -> None:
+    def __init__(self, groups: int, index: Index, searcher: Searcher) -> None:
         self._groups = groups
         self._index = index
         self._searcher = searcher
-        self._stamps = stamps
         self._queued: dict[str, Tracked] = {}
         self._fetched_bytes: dict[str, int] = {}
         self._search: tuple[Tracked, Future[Hit]] | None = None
@@ -69,4 +66,4 @@ class Prefetcher:
         if not moves:
             return None
         self._fetched_bytes[tracked.request.request_id] = size_bytes
-        return Job(tracked.hashes[: hit.chunks], moves, self._stamps.next(hit.chunks))
+        return Job(tracked.hashes[: hit.chunks], moves, new_use_id())

@@ -7,11 +7,10 @@ from typing import Any
 
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import Save
-from kvhal.connectors.vllm.search import Tracked
+from kvhal.connectors.vllm.search import Tracked, new_use_id
 from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
-from kvhal.engine.shard import Result, Stamps
-from kvhal.engine.transfer import Job
-from kvhal.format.space import Move
+from kvhal.engine.moves import Job, Move, blocks_to_store
+from kvhal.engine.shard import Result
 from kvhal.stats import Stats
 
 
@@ -24,12 +23,11 @@ class _InFlight:
 
 
 class Saver:
-    def __init__(self, groups: Sequence[GroupInfo], index: Index, stamps: Stamps, stats: Stats) -> None:
+    def __init__(self, groups: Sequence[GroupInfo], index: Index, stats: Stats) -> None:
         self.block_pool: Any = None
         self.unsent: list[Save] = []
         self._groups = groups
         self._index = index
-        self._stamps = stamps
         self._stats = stats
         self._numbers = itertools.count()
         self._in_flight: dict[int, _InFlight] = {}
@@ -51,7 +49,7 @@ class Saver:
                 continue
             space = self._index.space(group)
             for chunk in range(tracked.saved_chunks, len(hashes)):
-                ids = space.blocks_to_store(tables[info.index], chunk)
+                ids = blocks_to_store(space, tables[info.index], chunk)
                 if ids and NULL_BLOCK not in ids and self._wanted(tracked, hashes, group, chunk):
                     moves.append(Move(group, chunk, ids))
         return moves
@@ -68,10 +66,14 @@ class Saver:
                 moves[group, chunks] = Move(group, chunks - 1, [block_id])
         return list(moves.values())
 
-    def start(self, request_id: str, hashes: Sequence[bytes], moves: list[Move]) -> None:
+    def start(self, tracked: Tracked, hashes: Sequence[bytes], moves: list[Move]) -> None:
         """With no moves, the prefix is only marked as used."""
         moves.sort(key=lambda move: move.chunk)
-        save = Save(next(self._numbers), request_id, Job(hashes, moves, self._stamps.next(len(hashes))))
+        request_id = tracked.request.request_id
+        # Generated tokens may come long after the prompt, so each save of them is a use of its own.
+        generated = len(hashes) * self._index.space(0).chunk_tokens > tracked.request.num_prompt_tokens
+        job = Job(hashes, moves, new_use_id() if generated else tracked.use_id)
+        save = Save(next(self._numbers), request_id, job)
         self.unsent.append(save)
         if moves:
             blocks = [self.block_pool.blocks[block] for move in moves for block in move.block_ids]

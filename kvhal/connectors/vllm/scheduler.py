@@ -20,7 +20,6 @@ from kvhal.connectors.vllm.metrics import ConnectorStats, Meter
 from kvhal.connectors.vllm.prefetch import Prefetcher
 from kvhal.connectors.vllm.saves import Saver
 from kvhal.connectors.vllm.search import Searcher, Tracked
-from kvhal.engine.shard import Stamps
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +40,14 @@ class Scheduler:
         # Such engines step together, so one with nothing to compute still holds up the others' requests.
         self._in_lockstep = config.parallel_config.data_parallel_size > 1
         self._role = config.kv_transfer_config.kv_role
-        self.meter, stamps = Meter(self._gauges), Stamps()
+        self.meter = Meter(self._gauges)
         self._index = Index(settings, config.parallel_config.world_size, self.meter.stats)
         self._searcher = Searcher(
             self._index, settings.chunk_tokens, self._lookahead_tokens, settings.timeout
         )
-        self.loader = Loader(groups, self._index, stamps, self.meter)
-        self.saver = Saver(groups, self._index, stamps, self.meter.stats)
-        self._prefetcher = Prefetcher(len(groups), self._index, self._searcher, stamps)
+        self.loader = Loader(groups, self._index, self.meter)
+        self.saver = Saver(groups, self._index, self.meter.stats)
+        self._prefetcher = Prefetcher(len(groups), self._index, self._searcher)
         self._announcer = Announcer.if_wanted(config, kv_cache_config, groups, self._index)
         self._block_tables = versions.BlockTables()
         self._tracked: dict[str, Tracked] = {}
@@ -274,7 +273,7 @@ class Scheduler:
                 moves += self.saver.attention_moves(tracked, hashes[:chunks], tables())
             used = hashes[: max([chunks, *(move.chunk + 1 for move in moves)])]
             if moves or len(used) > max(tracked.loaded_chunks.stop, tracked.saved_chunks):
-                self.saver.start(request.request_id, used, moves)
+                self.saver.start(tracked, used, moves)
                 if self._announcer is not None:
                     self._announcer.learn(request, used)
             tracked.saved_chunks = chunks

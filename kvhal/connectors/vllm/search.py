@@ -26,6 +26,10 @@ _REFRESH_S = 0.5
 _THREADS = 4
 
 
+def new_use_id() -> int:
+    return secrets.randbits(63)
+
+
 @dataclass(eq=False)
 class Tracked:
     """What the connector knows of one request."""
@@ -45,6 +49,8 @@ class Tracked:
     counted: bool = False
     loaded_chunks: range = range(0)
     saved_chunks: int = 0
+    use_id: int = field(default_factory=new_use_id)
+    """Makes its load and its saves, on all ranks, one use of the prompt."""
 
     @property
     def prompt(self) -> Prompt | None:

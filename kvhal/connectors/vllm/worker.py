@@ -14,8 +14,8 @@ from kvhal.connectors.vllm.identity import model_identity, shard_name
 from kvhal.connectors.vllm.layouts import build_group
 from kvhal.connectors.vllm.messages import Hello, Load, Orders, RankReport, Reports
 from kvhal.engine.cache import Cache
+from kvhal.engine.moves import Job
 from kvhal.engine.shard import Result
-from kvhal.engine.transfer import Job
 from kvhal.errors import SetupError
 from kvhal.hal import device_of, open_device
 
@@ -47,7 +47,7 @@ class Worker:
             )
         model = model_identity(config, list(mine.values()), device, settings)
         parallel = config.parallel_config
-        self.cache = Cache.for_rank(device, settings, _ranks_on_host(parallel))
+        self.cache = Cache.for_rank(device, settings, _engines_on_host(parallel), _engine_id(config))
         try:
             shard = shard_name(config, versions.replicas(config, kv_cache_config))
             self._shard = self.cache.attach(built, model=model, shard=shard, name=config.model_config.model)
@@ -69,7 +69,7 @@ class Worker:
         self._hurry = threading.Event()
         self._released: set[str] = set()
         self._failed_blocks: set[int] = set()
-        self.cache.runtime.home.watch(self._note_change)
+        self.cache.executor.store.watch(self._note_change)
 
     def begin_step(self, orders: Orders) -> None:
         # With a drafter, vLLM's first model runner calls `wait_for_save` on the last pipeline stage alone.
@@ -86,9 +86,9 @@ class Worker:
             self._report.echo = orders.echo
         if orders.hurry:
             self._hurry_saves()
-        if orders.loads or orders.prefetches:
+        if orders.loads:
             # Queued work may still read, or zero, the blocks that were just handed to these requests.
-            after = self.cache.runtime.device.current_stream().record()
+            after = self.cache.executor.device.current_stream().record()
             for load in orders.loads:
                 if load.job is None:
                     future: Future[Result] = Future()
@@ -98,8 +98,8 @@ class Worker:
                         self._own(load.job), load.start_token, after, _label(load.request_id)
                     )
                 self._loads[load.request_id] = load, future
-            for job in orders.prefetches:
-                self._shard.run_prefetch(self._own(job), after)
+        for job in orders.prefetches:
+            self._shard.run_prefetch(self._own(job))
         if not orders.computes:
             self.start_saves()
         # With async scheduling, this step was ordered before the scheduler heard of the last one's loads.
@@ -111,7 +111,7 @@ class Worker:
         orders, self._unstarted = self._unstarted, None
         if orders is None:
             return
-        after = self.cache.runtime.device.current_stream().record()
+        after = self.cache.executor.device.current_stream().record()
         for save in orders.saves:
             future = self._shard.run_store(self._own(save.job), after, self._hurry, _label(save.request_id))
             if save.job.moves:
@@ -178,6 +178,13 @@ def _label(request_id: str) -> str:
     return f"Request {request_id!r}: "
 
 
-def _ranks_on_host(parallel: Any) -> int:
-    engines = max(getattr(parallel, "data_parallel_size_local", 1) or 1, 1)
-    return int(parallel.local_world_size * engines)
+def _engines_on_host(parallel: Any) -> int:
+    return max(getattr(parallel, "data_parallel_size_local", 1) or 1, 1)
+
+
+def _engine_id(config: Any) -> str | None:
+    """The name under which this engine's ranks on a host share a store. A lone rank keeps its own."""
+    parallel = config.parallel_config
+    if parallel.local_world_size == 1:
+        return None
+    return f"{config.kv_transfer_config.engine_id} {config.instance_id} {parallel.data_parallel_rank}"

@@ -29,7 +29,7 @@ class _Figures(Collector):
         self._sidecar = sidecar
 
     def collect(self) -> Iterator[Metric]:
-        figures = self._sidecar.common.storage.figures()
+        figures = self._sidecar.state.store.figures()
         for name, metric in METRICS.items():
             kind = GaugeMetricFamily if metric.gauge else CounterMetricFamily
             family = kind(f"kvhal_{name}", metric.meaning, labels=[metric.label] if metric.label else [])
@@ -38,9 +38,7 @@ class _Figures(Collector):
                 if base == name and len(label) == bool(metric.label):
                     family.add_metric(label, value)
             yield family
-        yield GaugeMetricFamily(
-            "kvhal_engines", "Ranks that are connected", len(self._sidecar.common.engines)
-        )
+        yield GaugeMetricFamily("kvhal_engines", "Ranks that are connected", len(self._sidecar.state.engines))
 
 
 def describe(sidecar: Sidecar) -> dict[str, Any]:
@@ -48,8 +46,8 @@ def describe(sidecar: Sidecar) -> dict[str, Any]:
         "version": version("kvhal"),
         "protocol": protocol.VERSION,
         "connections": sidecar.connections,
-        "engines": msgspec.to_builtins(sidecar.common.engine_states()),
-        "figures": dict(sorted(sidecar.common.storage.figures().items())),
+        "engines": msgspec.to_builtins(sidecar.state.engine_states()),
+        "figures": dict(sorted(sidecar.state.store.figures().items())),
     }
 
 

@@ -12,12 +12,12 @@ _DEFAULT_SHARE = 4
 _LARGEST_DEFAULT_BYTES = 32 << 30
 
 
-def pool_size(memory_size: int | None, ranks_on_host: int, available_bytes: int) -> int:
-    """One rank's share. A pool that the host cannot hold is refused, not left to be killed."""
+def pool_size(memory_size: int | None, engines_on_host: int, available_bytes: int) -> int:
+    """One engine's share. A pool that the host cannot hold is refused, not left to be killed."""
     if memory_size is None:
-        return min(available_bytes // _DEFAULT_SHARE, _LARGEST_DEFAULT_BYTES) // ranks_on_host
-    # Other ranks may have taken their shares already, so only this one's can be checked.
-    if (share := memory_size // ranks_on_host) > available_bytes:
+        return min(available_bytes // _DEFAULT_SHARE, _LARGEST_DEFAULT_BYTES) // engines_on_host
+    # Other engines may have taken their shares already, so only this one's can be checked.
+    if (share := memory_size // engines_on_host) > available_bytes:
         raise SetupError(
             f"memory_size is {format_size(memory_size)}, of which this process needs {format_size(share)}, "
             f"but only {format_size(available_bytes)} of host memory is available; lower it, or leave it out"

@@ -8,10 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from kvhal.admin.inventory import Holding, Progress, clear_tier, list_tier, watched
-from kvhal.admin.namespaces import namespaces_in, spaces_of
-from kvhal.config import Settings
-from kvhal.format.record import KEY_BYTES
-from kvhal.sidecar.control import (
+from kvhal.admin.messages import (
     Clear,
     Cleared,
     Level,
@@ -23,7 +20,10 @@ from kvhal.sidecar.control import (
     Working,
     sendable,
 )
-from kvhal.tiers.guard import GuardedTier
+from kvhal.admin.namespaces import namespaces_in, spaces_of
+from kvhal.config import Settings
+from kvhal.format.record import KEY_BYTES
+from kvhal.tiers.tier import Tier
 from kvhal.workers import Workers
 
 Result = TypeVar("Result")
@@ -34,19 +34,17 @@ _MOST_NAMESPACES = 1000  # Each may take a header's 4 KiB of a message.
 _CLEAR_TO_LISTING = 10
 
 
-class Job:
+class Task:
     """One request under way, on a thread of its own."""
 
-    def __init__(self, upkeep: "Upkeep", request: Survey | Clear) -> None:
+    def __init__(self, admin: "TierAdmin", request: Survey | Clear) -> None:
         self._progress = Progress()
         self._stoppable = isinstance(request, Survey)
         self._stopped = False
-        with contextlib.closing(Workers("kvhal-upkeep", 1)) as thread:
+        with contextlib.closing(Workers("kvhal-admin", 1)) as thread:
             self._reply: Future[Message] = thread.submit(
                 lambda: (
-                    upkeep.survey(request, self)
-                    if isinstance(request, Survey)
-                    else upkeep.clear(request, self)
+                    admin.survey(request, self) if isinstance(request, Survey) else admin.clear(request, self)
                 )
             )
 
@@ -72,29 +70,29 @@ class Found(NamedTuple):
     seconds: float = 0
 
 
-class Upkeep:
-    """Of the tiers below memory. It never prepares one, so it creates, resizes and evicts nothing."""
+class TierAdmin:
+    """Surveys and clears the tiers below memory. It prepares none, so it creates and evicts nothing."""
 
-    def __init__(self, settings: Settings, tiers: Sequence[GuardedTier]) -> None:
+    def __init__(self, settings: Settings, tiers: Sequence[Tier]) -> None:
         self._settings = settings
         self._tiers = {tier.name: tier for tier in tiers}
 
-    def survey(self, request: Survey, job: Job) -> Surveyed:
-        found = self._look(job, check=request.check)
+    def survey(self, request: Survey, task: Task) -> Surveyed:
+        found = self._look(task, check=request.check)
         namespaces = namespaces_in({one.state.name: one.spaces for one in found})
         shown = namespaces[:_MOST_NAMESPACES]
         return Surveyed([one.state for one in found], shown, len(namespaces) - len(shown))
 
-    def clear(self, request: Clear, job: Job) -> Cleared:
-        found, spaces = self._look(job, check=False), None
+    def clear(self, request: Clear, task: Task) -> Cleared:
+        found, spaces = self._look(task, check=False), None
         if request.model is not None:
             spaces = spaces_of(request.model, {one.state.name: one.spaces for one in found})
-        return Cleared(self._clear([one for one in found if one.state.level in request.levels], spaces, job))
+        return Cleared(self._clear([one for one in found if one.state.level in request.levels], spaces, task))
 
-    def _look(self, job: Job, *, check: bool) -> list[Found]:
-        return [self._look_at(tier, job, check) for tier in self._tiers.values()]
+    def _look(self, task: Task, *, check: bool) -> list[Found]:
+        return [self._look_at(tier, task, check) for tier in self._tiers.values()]
 
-    def _look_at(self, tier: GuardedTier, job: Job, check: bool) -> Found:
+    def _look_at(self, tier: Tier, task: Task, check: bool) -> Found:
         settings, started = self._settings, time.monotonic()
         level: Level = "disk" if tier.name == "disk" else "remote"
         place = ", ".join(map(str, settings.disk_path)) if level == "disk" else settings.remote_url
@@ -103,40 +101,40 @@ class Upkeep:
         step, spaces = f"{'checking' if check else 'listing'} the {tier.name} tier", {}
         try:
             with contextlib.suppress(NotImplementedError):
-                listing = job.run(step, partial(list_tier, tier.tier, check=check), settings.timeout)
+                listing = task.run(step, partial(list_tier, tier, check=check), settings.timeout)
                 spaces = listing.spaces
                 state.records = sum(holding.records for holding in spaces.values())
                 state.used_bytes = sum(holding.size_bytes for holding in spaces.values())
                 if check:
                     state.damaged_records, state.damaged_keys = listing.damaged_records, listing.damaged_keys
-            job.run(step, lambda _: self._require_reachable(tier), settings.timeout)
+            task.run(step, lambda _: self._require_reachable(tier), settings.timeout)
         except Exception as error:  # noqa: BLE001 - a tier may raise anything
             state.problem = _cause(error)
         return Found(state, spaces, time.monotonic() - started)
 
-    def _require_reachable(self, tier: GuardedTier) -> None:
+    def _require_reachable(self, tier: Tier) -> None:
         """An empty list proves nothing: a mistyped folder gives one too."""
-        tier.tier.contains([bytes(KEY_BYTES)])
+        tier.contains([bytes(KEY_BYTES)])
         for folder in self._settings.disk_path if tier.name == "disk" else ():
             if not folder.is_dir():
                 raise FileNotFoundError(f"there is no folder {folder}; check disk_path")
 
     def _clear(
-        self, chosen: Sequence[Found], spaces: Collection[bytes] | None, job: Job
+        self, chosen: Sequence[Found], spaces: Collection[bytes] | None, task: Task
     ) -> list[TierCleared]:
-        return [self._clear_tier(one, spaces, job) for one in chosen]
+        return [self._clear_tier(one, spaces, task) for one in chosen]
 
-    def _clear_tier(self, found: Found, spaces: Collection[bytes] | None, job: Job) -> TierCleared:
+    def _clear_tier(self, found: Found, spaces: Collection[bytes] | None, task: Task) -> TierCleared:
         state, tier = found.state, self._tiers[found.state.name]
         cleared, step = TierCleared(state.name, state.level, state.place), f"clearing the {state.name} tier"
         if state.records is None and state.problem is not None:
             cleared.problem = state.problem
             return cleared
         try:
-            self._await_writes(tier, job)
+            self._await_writes(tier.name)
             patience_s = self._settings.timeout + _CLEAR_TO_LISTING * found.seconds
-            cleared.deleted_records = job.run(step, partial(clear_tier, tier.tier, spaces), patience_s)
-            job.run(step, lambda _: self._require_reachable(tier), self._settings.timeout)
+            cleared.deleted_records = task.run(step, partial(clear_tier, tier, spaces), patience_s)
+            task.run(step, lambda _: self._require_reachable(tier), self._settings.timeout)
         except Exception as error:  # noqa: BLE001 - a tier may raise anything
             cleared.problem = _cause(error)
         else:
@@ -147,8 +145,8 @@ class Upkeep:
                 )
         return cleared
 
-    def _await_writes(self, tier: GuardedTier, job: Job) -> None:
-        """Those that are queued now. A command has none of its own."""
+    def _await_writes(self, name: str) -> None:
+        """Wait for the writes that are queued for a tier. A command has none of its own."""
 
 
 def _cause(error: Exception) -> str:

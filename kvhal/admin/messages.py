@@ -1,16 +1,10 @@
-"""The part of the sidecar's protocol that needs no torch: the greeting, and the operator's requests."""
+"""What `kvhal status` and `kvhal clear` ask, and the replies. They may cross the sidecar's socket."""
 
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-VERSION = 1
-LARGEST_MESSAGE_BYTES = 8 << 20
-LONGEST_MODEL_NAME = 100
-"""A record's header keeps this much of the end of a model's name."""
-
-Size = Annotated[int, Meta(ge=1, le=1 << 48)]
 Name = Annotated[str, Meta(max_length=256)]
 Level = Literal["memory", "disk", "remote"]
 
@@ -22,25 +16,6 @@ def sendable(text: object) -> str:
 
 class Message(msgspec.Struct, tag=True):
     """A map with its class's name under "type". Unknown fields are ignored, so a release may add some."""
-
-
-class Hello(Message):
-    version: int
-    engine: Name | None = None
-    """Given on an engine's one lasting connection. What it shares ends with that connection."""
-    wants_pool: bool = False
-
-
-class Welcome(Message):
-    """If the pool was wanted, its file descriptor comes with this."""
-
-    run: str
-    """Changes when the sidecar restarts."""
-    pool_bytes: Size
-
-
-class Refusal(Message):
-    reason: str
 
 
 # `Survey` and `Clear` may take long. Until their reply is ready they get `Working`, which `Await` follows.

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvhal.admin.messages import Working
+from kvhal.cli.target import Target
 from kvhal.config import Settings, load_settings
 from kvhal.errors import SetupError
 from kvhal.format.record import VERSION
-from kvhal.sidecar.control import Working
-from kvhal.sidecar.target import Target
 
 _PLACES = {
     "server": "a sidecar's socket",

@@ -1,19 +1,17 @@
 """What an operator's command works on: a sidecar or, where none answers, the tiers in the settings."""
 
 import contextlib
-import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-
+from kvhal.admin import messages as c
+from kvhal.admin.tiers import Task, TierAdmin
 from kvhal.config import Settings
-from kvhal.sidecar import control as c
-from kvhal.sidecar.upkeep import Job, Upkeep
-from kvhal.sidecar.wire import ProtocolError, Wire
-from kvhal.stats import Stats
-from kvhal.tiers.guard import GuardedTier, open_tiers
+from kvhal.sidecar.connection import Connection
+from kvhal.sidecar.wire import ProtocolError
+from kvhal.tiers.registry import configured_tiers
+from kvhal.tiers.tier import Tier
 
 OnProgress = Callable[[c.Working], object]
 Reply = TypeVar("Reply", c.Surveyed, c.Cleared)
@@ -29,7 +27,7 @@ class Target:
     def __init__(self, settings: Settings, on_progress: OnProgress) -> None:
         self._settings = settings
         self._on_progress = on_progress
-        self._tiers: Sequence[GuardedTier] | None = None
+        self._tiers: Sequence[Tier] | None = None
 
     def survey(self, *, check: bool = False) -> c.Surveyed:
         reply, problem = self._ask(c.Survey(check), c.Surveyed)
@@ -59,27 +57,15 @@ class Target:
             except OSError as error:
                 problem = _explain(error)
         if self._tiers is None:
-            self._tiers = open_tiers(self._settings, Stats())
-        job = Job(Upkeep(self._settings, self._tiers), request)
-        return self._follow(job.poll(), job.poll, expected), problem
+            self._tiers = configured_tiers(self._settings)
+        task = Task(TierAdmin(self._settings, self._tiers), request)
+        return self._follow(task.poll(), task.poll, expected), problem
 
     def _ask_sidecar(self, path: Path, request: c.Message, expected: type[Reply]) -> Reply:
         timeout_s = max(self._settings.timeout, _LEAST_WAIT_S)
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(timeout_s)
-            connection.connect(str(path))
-            wire = Wire(connection, msgspec.msgpack.Decoder(c.Welcome | c.Refusal | c.Working | expected))
-
-            def ask(message: c.Message) -> c.Message:
-                with contextlib.suppress(BrokenPipeError):  # A refusal may be waiting, with its reason.
-                    wire.send(message, timeout_s)
-                reply: c.Message = wire.receive(timeout_s)
-                if isinstance(reply, c.Refusal):
-                    raise ProtocolError(reply.reason)
-                return reply
-
-            ask(c.Hello(c.VERSION))
-            return self._follow(ask(request), lambda: ask(c.Await()), expected)
+        with contextlib.closing(Connection(str(path), timeout_s)) as connection:
+            first = connection.ask(request, c.Message)
+            return self._follow(first, lambda: connection.ask(c.Await(), c.Message), expected)
 
     def _follow(self, reply: c.Message, poll: Callable[[], c.Message], expected: type[Reply]) -> Reply:
         while isinstance(reply, c.Working):

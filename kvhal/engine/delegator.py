@@ -1,0 +1,127 @@
+"""The engine's side of `transfer_mode: server`: it shares its KV, and the sidecar runs its transfers."""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+import msgspec
+
+from kvhal.engine import exports
+from kvhal.engine.delegate import Order
+from kvhal.engine.moves import Job
+from kvhal.engine.transfer import Attachment, Outcome, await_event
+from kvhal.errors import SetupError
+from kvhal.hal import Device, Event
+from kvhal.sidecar import protocol as p
+from kvhal.sidecar.client import Instance, SidecarClient
+from kvhal.sidecar.connection import Connection
+from kvhal.sidecar.wire import ProtocolError
+from kvhal.store.interface import WAIT_S, StoreError
+
+# The first share makes the sidecar load torch, start the device's runtime and pin the pool.
+_SHARE_S = 300.0
+
+
+class Delegator:
+    def __init__(self, device: Device, client: SidecarClient) -> None:
+        self._device = device
+        self._attachments: list[Attachment] = []
+        self._names: weakref.WeakKeyDictionary[Instance, dict[Attachment, str]] = weakref.WeakKeyDictionary()
+        """The sidecar's name for each attachment that it has opened."""
+        self.client = client
+        self.client.on_ping = self._share_all
+
+    @property
+    def ready(self) -> bool:
+        instance = self.client.instance
+        return instance is not None and len(self._names.get(instance, ())) >= len(self._attachments)
+
+    def attach(self, attachment: Attachment) -> None:
+        if len(self._attachments) >= p.MOST_SHARES:
+            raise SetupError(
+                f"transfer_mode is server, in which a cache has at most {p.MOST_SHARES} shards; open another "
+                f"cache, or {exports.REMEDY}"
+            )
+        exports.make_exportable(self._device, attachment.tables)
+        if (instance := self.client.instance) is None or instance.stalled:
+            exports.export(self._device, attachment)  # Only to refuse now what could never be shared.
+        else:
+            try:
+                self._share(instance, attachment)
+            except OSError:
+                instance.control.hang_up()
+        self._attachments.append(attachment)
+
+    def run(
+        self,
+        attachment: Attachment,
+        job: Job,
+        after: Event,
+        hurry: threading.Event | None,
+        on_progress: Callable[[], object],
+    ) -> Outcome:
+        """A store has a `hurry`, and a restore has none. Raises `StoreError` if the sidecar fails."""
+        await_event(after)  # Here, as the sidecar could wait for ever on the event of a dead process.
+        body = msgspec.msgpack.encode(Order(job, writes=hurry is not None))
+        with self.client.connection() as (instance, connection):
+            if (name := self._names.get(instance, {}).get(attachment)) is None:
+                reply: p.Message = p.Failed("the sidecar has not opened the KV memory")
+            else:
+                reply = _follow(connection, p.Run(name, body), hurry, on_progress)
+            if isinstance(reply, p.Ran):
+                return _outcome_in(reply.body, job)
+        raise StoreError("tier_error")
+
+    def _share_all(self, instance: Instance) -> None:
+        for attachment in self._attachments:
+            if attachment not in self._names.get(instance, ()):
+                self._share(instance, attachment)
+
+    def _share(self, instance: Instance, attachment: Attachment) -> None:
+        request = p.Share(exports.export(self._device, attachment))
+        with instance.control_lock:
+            reply = instance.control.ask(request, p.Message, _SHARE_S)
+        if not isinstance(reply, p.Shared):
+            raise SetupError(
+                "transfer_mode is server, but the sidecar cannot open the KV memory "
+                f"({getattr(reply, 'reason', reply)}); run both as one user, with the same devices, in the "
+                f"same IPC and process namespaces, or {exports.REMEDY}"
+            )
+        self._names.setdefault(instance, {})[attachment] = reply.name
+
+
+def _follow(
+    connection: Connection, request: p.Run, hurry: threading.Event | None, on_progress: Callable[[], object]
+) -> p.Message:
+    """A stalled sidecar may write to the blocks whenever it resumes, so a restore waits until it has let go
+    or is dead. A store may give up: what the sidecar then reads from reused blocks is never published.
+    """
+    try:
+        connection.send(request)
+        hurried = False
+        while True:
+            if hurry is not None and hurry.is_set() and not hurried:
+                connection.send(p.Hurry())
+                hurried = True
+            if connection.wire.has_news(WAIT_S):
+                if isinstance(reply := connection.receive(p.Message, WAIT_S), p.Ran | p.Failed):
+                    return reply
+                on_progress()
+            elif hurry is not None and connection.stalled():
+                raise TimeoutError("it does not answer")
+    except OSError:
+        connection.hang_up()
+        if hurry is None:
+            connection.lifeline.await_peer()
+        raise
+
+
+def _outcome_in(body: bytes, job: Job) -> Outcome:
+    try:
+        outcome = msgspec.msgpack.decode(body, type=Outcome)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProtocolError(f"a malformed outcome: {error}") from None
+    chunks = {move.chunk for move in job.moves}
+    if outcome.failed_chunk not in (chunks if outcome.failure else [None]) or outcome.tiers.keys() - chunks:
+        raise ProtocolError("an outcome that does not fit its job")
+    return outcome

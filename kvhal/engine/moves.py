@@ -1,0 +1,59 @@
+"""Plans a transfer: which records go to or from which device blocks. A plan is plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvhal.format.space import KeySpace
+from kvhal.hal import SKIP
+from kvhal.store.interface import Batch, ChunkHash, Count
+
+
+class Move(NamedTuple):
+    """One record, and the device blocks that it is stored from or restored to."""
+
+    group: Count
+    chunk: Count
+    block_ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Job:
+    hashes: Sequence[ChunkHash]
+    """The whole prefix, which counts as used even where nothing moves."""
+    moves: Sequence[Move]
+    """In prompt order."""
+    use_id: Count = 0
+    """As `Batch.use_id`."""
+
+    def batch(self, spaces: Sequence[KeySpace]) -> Batch:
+        return Batch(spaces, self.hashes, [move[:2] for move in self.moves], self.use_id)
+
+
+def blocks_to_store(space: KeySpace, table: Sequence[int], chunk: int) -> list[int] | None:
+    """None unless the table holds the chunk's whole record."""
+    places = space.table_range(chunk)
+    ids = list(table[places.start : places.stop])
+    return ids if len(ids) == len(places) and SKIP not in ids else None
+
+
+def restore_moves(
+    spaces: Sequence[KeySpace], tables: Sequence[Sequence[int]], start_token: int, end_chunk: int
+) -> list[Move]:
+    """What it takes to resume after `end_chunk` chunks, in prompt order. No other block is written."""
+    moves = []
+    for group, (space, table) in enumerate(zip(spaces, tables, strict=True)):
+        end_token = end_chunk * space.chunk_tokens
+        first, end = space.first_needed_token(start_token, end_token), end_token // space.block_tokens
+        first //= space.block_tokens
+        if len(table) < end or SKIP in table[first:end]:
+            raise ValueError(
+                f"group {group} has no block for some of tokens {first * space.block_tokens} to {end_token}; "
+                f"give block ids at positions {first} to {end - 1} of its table"
+            )
+        for chunk in space.needed_chunks(start_token, end_chunk):
+            places = space.table_range(chunk)
+            skipped = min(max(first - places.start, 0), len(places))
+            ids = [*[SKIP] * skipped, *table[places.start + skipped : places.stop]]
+            moves.append(Move(group, chunk, ids))
+    return sorted(moves, key=lambda move: move.chunk)

@@ -1,0 +1,132 @@
+"""What an engine asks of a `Store`, whether that is in its own process or behind the sidecar's socket."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from kvhal.format.space import KeySpace
+
+MEMORY = "memory"
+"""The name of the nearest tier, the pool."""
+MOST_RECORDS = 1 << 17
+"""The limit on one prompt's chunks times groups, where a batch crosses a socket."""
+WAIT_S = 0.05
+"""The longest that a read or a write waits before it gives an empty lease."""
+
+Failure = Literal["missing", "corrupt", "timeout", "tier_error", "no_room"]
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+ChunkHash = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Locate = Callable[[Sequence[bytes]], Sequence[str | None]]
+"""Gives, for each key, the nearest tier that holds it."""
+OnChange = Callable[[str, bytes, bool], object]
+"""Is given a tier's name, a key, and whether the tier now holds that key."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records of one prompt. The whole prompt counts as used, even if no record is named."""
+
+    spaces: Annotated[Sequence[KeySpace], Meta(min_length=1)]
+    hashes: Sequence[ChunkHash]
+    """The hash of each chunk, from the prompt's first."""
+    records: Sequence[tuple[Count, Count]]
+    """Each record to move, as an index into `spaces` and one into `hashes`, in prompt order."""
+    use_id: Count = 0
+    """Batches with the same id, such as those of one request on all ranks, are one use. 0 is always new."""
+
+
+class StoreError(Exception):
+    """A read or a write stopped short. In a write, `index` is the first record that got no slot."""
+
+    def __init__(self, failure: Failure, index: int = 0) -> None:
+        super().__init__(failure)
+        self.failure, self.index = failure, index
+
+
+class Lease(ABC):
+    """Slots of the pool that stay their holder's until it lets go of them or is dead.
+
+    Call `release` or `commit` once, when no copy can touch the slots any more. Neither raises.
+    """
+
+    def __init__(self) -> None:
+        self.indexes: list[int] = []
+        """For each slot, its record's position in `Batch.records`."""
+        self.offsets: list[int] = []
+        """For each slot, where its record's header is in the pool."""
+        self.tiers: list[str] = []
+        """For each slot of a read, the tier that its record came from."""
+        self.written_by_others: list[int] = []
+        """In a write, the positions of records that another client has stored since the write began."""
+        self.mapping: Any = None
+        """The engine's own mapping of a sidecar's pool. Each start of the sidecar has another pool."""
+
+    @abstractmethod
+    def release(self) -> bool:
+        """Whether the lease held until now. Only then do the bytes copied from it count as restored."""
+
+    @abstractmethod
+    def commit(self) -> bool:
+        """Publish the filled slots of a write and release them. False if they were not published."""
+
+
+Leases = Generator[Lease, None, None]
+"""Use one from one thread, and close it. It raises `StoreError` where it stops short.
+
+It never waits long. When nothing is ready it gives an empty lease, which need not be released, and which
+tells the caller to end its earlier leases, as the pool may be waiting for those slots.
+"""
+
+
+class Store(ABC):
+    """Any thread may call any method."""
+
+    @property
+    @abstractmethod
+    def pool_bytes(self) -> int:
+        """0 while a sidecar is away."""
+
+    @abstractmethod
+    def locate(self, keys: Sequence[bytes]) -> list[str | None]:
+        """The nearest tier that holds each key. It reserves nothing, and a tier that fails holds nothing."""
+
+    @abstractmethod
+    def read(self, batch: Batch) -> Leases:
+        """Verified records, as many at a time as are ready: those in memory, then the others in order."""
+
+    @abstractmethod
+    def write(self, batch: Batch, hurry: Callable[[], bool]) -> Leases:
+        """Empty slots for the records that memory lacks, in order. End each lease before asking for the next.
+
+        It waits for room, and for a slow tier while that makes progress, until `hurry` is true.
+        """
+
+    @abstractmethod
+    def watch(self, on_change: OnChange) -> None:
+        """Have `on_change` told, on any thread, of records that arrive in a tier or leave it."""
+
+    @abstractmethod
+    def figures(self) -> Counter[str]:
+        """The counters and gauges of `kvhal.stats.METRICS`."""
+
+    @abstractmethod
+    def flush(self) -> bool:
+        """Wait until the records committed so far are in the tiers or were dropped. False on a stall."""
+
+    @abstractmethod
+    def close(self) -> bool:
+        """Grant no more leases. True if nothing uses the pool any more, so that it may be cleared."""
+
+
+def locate(keys: Sequence[bytes], in_memory: Iterable[bool], lower: Sequence[Locate]) -> list[str | None]:
+    """Each of the `lower` tiers is asked only for the keys that the nearer ones lack."""
+    places = [MEMORY if held else None for held in in_memory]
+    for where in lower:
+        missing = [index for index, place in enumerate(places) if place is None]
+        for index, place in zip(missing, where([keys[index] for index in missing]), strict=True):
+            places[index] = place
+    return places

@@ -1,0 +1,202 @@
+"""The memory tier: which record is where, who is using it, and how room is made."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from kvhal.format.space import KeySpace
+from kvhal.store.allocator import Allocator
+from kvhal.store.index import Index
+from kvhal.store.interface import MEMORY, OnChange
+from kvhal.tiers.tier import Recency
+
+# So many holes are tried as the start of a range to clear.
+_HOLES_TRIED = 16
+
+
+class Record(NamedTuple):
+    """One record, as one request uses it."""
+
+    key: bytes
+    size_bytes: int
+    recency: Recency
+    space: KeySpace
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A record's bytes in the pool, while somebody has them pinned."""
+
+    key: bytes
+    row: int
+    offset: int
+    size_bytes: int
+    published: bool
+    """Whether it is in the index. Otherwise only its holders know it, and it is freed with their last pin."""
+    pins: int = 1
+    sealed: bool = False
+    """Whether its header and checksum are known to be written."""
+    withdrawn: bool = False
+    """Set when an operator clears the record. It is then neither published nor written to a tier."""
+
+
+class Pool:
+    """A pinned slot is never evicted, moved or reused. Hold `lock` for every call but `view`."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.size_bytes = len(memory)
+        self.lock = threading.Condition()
+        """The store's one lock. Whoever ends something that others may wait for notifies it."""
+        self.closed = False
+        """Once it is set no slot is given out, so each keeps its bytes."""
+        self.pinned_bytes = 0
+        self.evictions = 0
+        self.listeners: list[OnChange] = []
+        self.index = Index()
+        self._memory = memory
+        self._allocator = Allocator(len(memory))
+        self._pinned: dict[int, Slot] = {}
+        """By row."""
+
+    @property
+    def used_bytes(self) -> int:
+        return self.size_bytes - self._allocator.free_bytes
+
+    def view(self, slot: Slot) -> memoryview:
+        return self._memory[slot.offset : slot.offset + slot.size_bytes]
+
+    def emit(self, tier: str, key: bytes, held: bool) -> None:
+        for listener in self.listeners:
+            listener(tier, key, held)
+
+    def pin(self, record: Record) -> Slot | None:
+        """The record's slot, if it is published."""
+        row = self.index.row_of(record.key)
+        if row is None or self._allocator.sizes[row] != record.size_bytes:
+            return None
+        if (slot := self._pinned.get(row)) is None:
+            return self._pin_row(record, row, published=True)
+        slot.pins += 1
+        return slot
+
+    def allocate(self, record: Record, *, spare_own: bool) -> Slot | Literal["busy", "full"]:
+        """A pinned, empty slot. Making room for it evicts about as many bytes as it has.
+
+        Busy if pins leave no room now. Full if no wait would help: the record is too large or, with
+        `spare_own`, room would cost an earlier chunk of the same prompt.
+        """
+        if record.size_bytes > self.size_bytes - self.pinned_bytes:
+            return "full" if record.size_bytes > self.size_bytes else "busy"
+        while (row := self._allocator.take(record.size_bytes)) is None:
+            if self._allocator.free_bytes >= record.size_bytes:
+                if not self._compact(record.size_bytes):
+                    return "busy"
+            elif (victim := self.index.next_victim(self._pinned)) is None:
+                return "busy"
+            elif spare_own and record.recency.builds_on(self.index.ranks[victim]):
+                return "full"
+            else:
+                self._evict(victim)
+        return self._pin_row(record, row, published=False)
+
+    def publish(self, slot: Slot, rank: int) -> None:
+        """Make a filled slot its key's record, unless another slot has become that meanwhile."""
+        if not (self.index.raise_rank(slot.key, rank) or slot.withdrawn):
+            slot.published = True
+            self.index.add(slot.key, slot.row, rank)
+            self.emit(MEMORY, slot.key, True)
+
+    def unpin(self, slots: Iterable[Slot]) -> None:
+        pinned_bytes = self.pinned_bytes
+        for slot in slots:
+            slot.pins -= 1
+            if not slot.pins:
+                del self._pinned[slot.row]
+                self.pinned_bytes -= slot.size_bytes
+                (self.index.queue if slot.published else self._allocator.free)(slot.row)
+        if self.pinned_bytes < pinned_bytes:
+            self.lock.notify_all()
+
+    def clear(self, covers: Callable[[bytes], bool]) -> int:
+        """Withdraw records by key, and count them. A copy from one ends well; a filling comes to nothing."""
+        rows = [row for key in self.index if covers(key) and (row := self.index.row_of(key)) is not None]
+        for row in rows:
+            self.emit(MEMORY, self.index.keys[row], False)
+            self.index.remove(row)
+            if row not in self._pinned:
+                self._allocator.free(row)
+        for slot in self._pinned.values():
+            if covers(slot.key):
+                slot.published, slot.withdrawn = False, True
+        return len(rows)
+
+    def _pin_row(self, record: Record, row: int, *, published: bool) -> Slot:
+        slot = Slot(record.key, row, self._allocator.offsets[row], record.size_bytes, published)
+        self._pinned[row] = slot
+        self.pinned_bytes += slot.size_bytes
+        return slot
+
+    def _evict(self, row: int) -> None:
+        self._count_eviction(self.index.keys[row])
+        self.index.remove(row)
+        self._allocator.free(row)
+
+    def _count_eviction(self, key: bytes) -> None:
+        self.evictions += 1
+        self.emit(MEMORY, key, False)
+
+    def _compact(self, size_bytes: int) -> bool:
+        """Make one hole of that size by moving records to the others. False if pins are in the way."""
+        allocator = self._allocator
+        if (rows := self._cheapest_range(size_bytes)) is None:
+            return False
+        residents = []
+        for row in rows:
+            if allocator.is_hole(row):
+                allocator.take_hole(row)
+            else:
+                residents.append((self.index.ranks[row], self.index.keys[row], row))
+                self.index.remove(row)
+        # The other holes may not fit the residents. Older records then make way, up to this many bytes more.
+        spare_bytes = size_bytes
+        for rank, key, row in sorted(residents, reverse=True):
+            while (target := allocator.take(length := allocator.sizes[row])) is None and spare_bytes > 0:
+                victim = self.index.next_victim(self._pinned)
+                if victim is None or self.index.ranks[victim] >= rank:
+                    break
+                spare_bytes -= allocator.sizes[victim]
+                self._evict(victim)
+            if target is None:
+                self._count_eviction(key)
+            else:
+                into, out_of = allocator.offsets[target], allocator.offsets[row]
+                self._memory[into : into + length] = self._memory[out_of : out_of + length]
+                self.index.add(key, target, rank)
+                self.index.queue(target)
+        for row in rows:
+            allocator.free(row)
+        return True
+
+    def _cheapest_range(self, size_bytes: int) -> list[int] | None:
+        """Neighbouring rows that span that size, none of them pinned, with few bytes to move."""
+        allocator = self._allocator
+
+        def starting_at(first: int) -> list[int] | None:
+            rows = []
+            for row in allocator.rows_from(first):
+                if row in self._pinned:
+                    break
+                rows.append(row)
+                if allocator.offsets[row] + allocator.sizes[row] - allocator.offsets[first] >= size_bytes:
+                    return rows
+            return None
+
+        def bytes_to_move(rows: list[int]) -> int:
+            return sum(allocator.sizes[row] for row in rows if not allocator.is_hole(row))
+
+        at_holes = map(starting_at, allocator.largest_holes(_HOLES_TRIED))
+        after_pins = (row for pinned in self._pinned for row in islice(allocator.rows_from(pinned), 1, 2))
+        ranges = list(filter(None, at_holes)) or filter(None, map(starting_at, [0, *after_pins]))
+        return min(ranges, key=bytes_to_move, default=None)

@@ -1,0 +1,213 @@
+"""Brings one tier up to date with memory, on that tier's own thread: new records, uses and deletions."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from kvhal.format.record import seal
+from kvhal.stats import Stats
+from kvhal.store.interface import MOST_RECORDS, WAIT_S
+from kvhal.store.pool import Pool, Record, Slot
+from kvhal.tiers.guard import GuardedTier
+from kvhal.tiers.health import Kind
+
+Result = TypeVar("Result")
+
+# A tier hears of a record's first use in such a period at once, and of its later ones by the period's end.
+_PERIOD_S = 10.0
+_TOUCHES_PER_CALL = 4096
+_MOST_QUEUED_DELETIONS = 4096
+
+
+class _Write(NamedTuple):
+    record: Record
+    slot: Slot
+    on_dropped: Callable[[], object]
+
+
+class WriteBehind:
+    """Hold the pool's lock for every public call but `flush` and `tick`."""
+
+    def __init__(self, tier: GuardedTier, pool: Pool, stats: Stats) -> None:
+        self.tier = tier
+        self.backlog_bytes = 0
+        """The bytes of the pool that wait for this tier."""
+        self._pool, self._stats = pool, stats
+        self._writes: deque[_Write] = deque()
+        # A use of a record, and whether memory held it then. A later use replaces an earlier one.
+        self._due_uses: dict[bytes, tuple[Record, bool]] = {}
+        self._held_uses: dict[bytes, tuple[Record, bool]] = {}
+        self._reported_ranks: dict[bytes, int] = {}
+        self._writes_since_report = 0
+        self._period_began = time.monotonic()
+        self._closed = False
+        tier.on_tick = self.tick
+        tier.tier.on_removed = self._note_removal
+
+    def has_room(self, size_bytes: int, held_bytes: int = 0) -> bool:
+        """Unwritten records may hold half of the pool, so that a slow tier leaves restores the rest."""
+        return self.backlog_bytes + held_bytes <= max(self._pool.size_bytes // 2 - size_bytes, 0)
+
+    def put(
+        self,
+        record: Record,
+        slot: Slot,
+        on_dropped: Callable[[], object] = lambda: None,
+        *,
+        fits: bool = True,
+    ) -> None:
+        """Queue a filled slot, with a pin of its own. `on_dropped` is called if the tier does not get it."""
+        if self._closed or not (fits and self.tier.writable):
+            self._count_unwritten(record)
+            on_dropped()
+            return
+        # Writes evict, so the tier must know of uses soon enough. This costs two touches a write at most.
+        self._writes_since_report += 1
+        if 2 * self._writes_since_report >= len(self._held_uses):
+            self._report_held_uses()
+        slot.pins += 1
+        self.backlog_bytes += slot.size_bytes
+        self._writes.append(_Write(record, slot, on_dropped))
+        self._run(self._write_next)
+
+    def touch(self, records: Sequence[Record], in_memory: Sequence[bool]) -> None:
+        """Mark records as used, and give the tier those that it lacks and memory has."""
+        if not self.tier.writable or len(self._due_uses) + len(self._held_uses) > MOST_RECORDS:
+            return
+        fresh = {}
+        for use in zip(records, in_memory, strict=True):
+            key, rank = use[0].key, use[0].recency.rank
+            if (reported := self._reported_ranks.get(key)) is None:
+                fresh[key] = use
+            elif reported < rank:
+                self._held_uses[key] = use
+            self._reported_ranks[key] = max(rank, reported or 0)
+        self._report(fresh)
+
+    def delete(self, key: bytes) -> None:
+        if self.tier.writer.unfinished < len(self._writes) + _MOST_QUEUED_DELETIONS:
+            self._run(partial(self._change, "write", [key], partial(self.tier.tier.delete, key)))
+
+    def tick(self) -> None:
+        with self._pool.lock:
+            # A silent tier may be back in a moment, so it keeps its backlog unless the pool needs the room.
+            crowded = self._pool.pinned_bytes > self._pool.size_bytes * 3 // 4
+            if not self.tier.writable or (self.tier.health.silent and crowded):
+                self._shed()
+            if time.monotonic() - self._period_began >= _PERIOD_S:
+                self._period_began = time.monotonic()
+                self._reported_ranks.clear()
+                self._report_held_uses()
+
+    def flush(self) -> bool:
+        """Wait for the work that is queued now. False if the tier hangs."""
+        with self._pool.lock:
+            self._report_held_uses()
+        return self.tier.writer.drain(lambda: not (self.tier.health.writer_hangs or self._closed), WAIT_S)
+
+    def close(self) -> None:
+        """From now on it pins no slot. A write that is under way keeps the one that it has."""
+        self._closed = True
+        self._shed()
+
+    def _shed(self) -> None:
+        """Drop the writes that have not begun, so that they hold none of the pool."""
+        while self._writes:
+            self._finish(self._writes.pop(), written=False)
+
+    def _note_removal(self, key: bytes) -> None:
+        with self._pool.lock:
+            self._reported_ranks.pop(key, None)  # Its next use offers it again.
+            self._pool.emit(self.tier.name, key, False)
+
+    def _run(self, job: Callable[[], object]) -> None:
+        if not self._closed:
+            self.tier.writer.run(job)
+
+    def _count_unwritten(self, record: Record) -> None:
+        self._stats.add(f"unwritten_records.{self.tier.name}")
+        self._reported_ranks.pop(record.key, None)  # Its next use offers it again.
+
+    def _report_held_uses(self) -> None:
+        held, self._held_uses, self._writes_since_report = self._held_uses, {}, 0
+        self._report(held)
+
+    def _report(self, uses: dict[bytes, tuple[Record, bool]]) -> None:
+        """At most one job waits with uses, so that no number of hits holds up a write."""
+        if uses and not self._due_uses:
+            self._run(self._touch_due)
+        self._due_uses.update(uses)
+
+    # The methods below run on the tier's thread.
+
+    def _write_next(self) -> None:
+        with self._pool.lock:
+            write = self._writes.popleft() if self._writes else None
+        if write is not None:
+            self._write(write)
+
+    def _write(self, write: _Write) -> bool:
+        (record, slot, _), written = write, False
+        try:
+            if not slot.withdrawn:
+                view = self._pool.view(slot)
+                if not slot.sealed:  # The write's pin proves that the bytes are still the record's.
+                    seal(view, record.key, record.space.payload_bytes, record.space.description)
+                    slot.sealed = True
+                operation = partial(self.tier.tier.write, record.key, view, record.recency)
+                written = bool(self._change("write", [record.key], operation))
+        finally:
+            with self._pool.lock:
+                self._finish(write, written=written)
+        return written
+
+    def _finish(self, write: _Write, *, written: bool) -> None:
+        if written:
+            self._stats.add(f"written_records.{self.tier.name}")
+            self._pool.emit(self.tier.name, write.record.key, True)
+        else:
+            write.on_dropped()
+            if not write.slot.withdrawn:
+                self._count_unwritten(write.record)
+        self.backlog_bytes -= write.slot.size_bytes
+        self._pool.unpin([write.slot])
+        self._pool.lock.notify_all()
+
+    def _touch_due(self) -> None:
+        with self._pool.lock:
+            uses, self._due_uses = list(self._due_uses.values()), {}
+        lacking: list[Record] = []
+        # The last first, so that a prompt's start is the last of it to be used.
+        for start in reversed(range(0, len(uses), _TOUCHES_PER_CALL)):
+            some = uses[start : start + _TOUCHES_PER_CALL]
+            recencies = [(record.key, record.recency) for record, _ in some]
+            keys = [key for key, _ in recencies]
+            if (found := self._change("touch", keys, partial(self.tier.tier.touch, recencies))) is None:
+                with self._pool.lock:
+                    self._reported_ranks.clear()
+                return
+            answers = zip(some, found, strict=True)
+            lacking[:0] = [record for (record, in_memory), in_tier in answers if in_memory and not in_tier]
+        self._refill(lacking)
+
+    def _refill(self, records: list[Record]) -> None:
+        """It stops at the first that the tier declines, as the later chunks would not hit without it."""
+        with self._pool.lock:
+            queued = {write.record.key for write in self._writes} if records else set()
+        for record in records:
+            with self._pool.lock:
+                if self._closed or record.key in queued or (slot := self._pool.pin(record)) is None:
+                    continue
+                self.backlog_bytes += slot.size_bytes
+            if not self._write(_Write(record, slot, lambda: None)):
+                return
+
+    def _change(self, kind: Kind, keys: Sequence[bytes], operation: Callable[[], Result]) -> Result | None:
+        """None if the tier failed, which the guard has logged and counted, or is resting."""
+        with contextlib.suppress(Exception):
+            if self.tier.writable:
+                return self.tier.call(kind, keys, operation)
+        return None
