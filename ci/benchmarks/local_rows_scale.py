@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import mmap
 import multiprocessing
 import os
 import random
@@ -21,13 +22,13 @@ from kvhal import Cache, Group
 from kvhal.bench.kernels import time_interleaved
 from kvhal.bench.spread import Spread
 from kvhal.config import Settings
-from kvhal.engine.lookup import MEMORY, find_hit
-from kvhal.engine.pool import Pool
+from kvhal.engine.lookup import find_hit
 from kvhal.format.keys import Prompt, chunk_hashes
 from kvhal.format.record import KEY_BYTES
 from kvhal.format.space import KeySpace
 from kvhal.hal import open_device
 from kvhal.stats import Stats
+from kvhal.store.pool import Pool, Record
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.guard import GuardedTier
 from kvhal.tiers.ledger import BUCKETS
@@ -123,24 +124,28 @@ def full_memory() -> list[Row]:
 
 
 def _full_memory() -> list[Row]:
-    """The pool's bookkeeping, with no memory behind it."""
+    """The pool's bookkeeping, over memory that is never touched."""
     fresh = itertools.count(MANY_ENTRIES)
 
     def store(pool: Pool, prompt: int) -> None:
         stamp_ns = time.time_ns()
         for chunk, key in enumerate(_keys(prompt)):
-            reserved = pool.reserve(key, RECORD_BYTES, Recency(stamp_ns, chunk), spare_own=False)
-            assert not isinstance(reserved, str)
-            pool.settle(reserved[0], source=MEMORY)
-            pool.release(reserved[0])
+            with pool.lock:
+                slot = pool.allocate(
+                    Record(key, RECORD_BYTES, Recency(stamp_ns, chunk), SPACE), spare_own=False
+                )
+                assert not isinstance(slot, str)
+                pool.publish(slot, stamp_ns - chunk)
+                pool.unpin([slot])
 
     pools, index_bytes = {}, 0.0
     for size, prompts in reversed(PROMPTS.items()):
-        pools[size], before = Pool(prompts * PROMPT_CHUNKS * RECORD_BYTES), _resident_bytes()
+        memory = memoryview(mmap.mmap(-1, prompts * PROMPT_CHUNKS * RECORD_BYTES))
+        pools[size], before = Pool(memory), _resident_bytes()
         for prompt in range(prompts):
             store(pools[size], prompt)
         index_bytes = index_bytes or (_resident_bytes() - before) / (prompts * PROMPT_CHUNKS)
-    looking = _look_ups({size: pool.holds for size, pool in pools.items()})
+    looking = _look_ups({size: pool.index.holds for size, pool in pools.items()})
     stores = {size: lambda pool=pool: store(pool, next(fresh)) for size, pool in pools.items()}
     evicting = time_interleaved(stores, ROUNDS)
     _require(all(pool.evictions == (ROUNDS + 1) * PROMPT_CHUNKS for pool in pools.values()), "an eviction")
@@ -219,7 +224,7 @@ def _first_hit_s(folder: Path, limit_bytes: int) -> float:
     started = time.perf_counter()
     tier = GuardedTier(DiskTier(folder, limit_bytes), 60, Stats())
     with contextlib.closing(tier):
-        tier.prepare()
+        tier.start(prepare=True)
         _require(tier.locate(_keys(0)[:16]) == ["disk"] * 16, "a look-up")
         return time.perf_counter() - started
 

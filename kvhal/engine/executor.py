@@ -184,7 +184,14 @@ class Executor:
                 return self.delegator.run(attachment, job, after, hurry, self._note_progress)
             stream, batch = self._stream(urgent=hurry is None), job.batch(attachment.spaces)
             transfer = Transfer(
-                job, attachment.tables, self._copier, stream, self.host, after, self._note_progress
+                job,
+                attachment.tables,
+                self._copier,
+                stream,
+                self.host,
+                after,
+                self._note_progress,
+                self.settings.timeout,
             )
             if hurry is None:
                 return transfer.restore(self.store.read(batch))

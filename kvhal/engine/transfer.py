@@ -75,6 +75,7 @@ class Transfer:
     """The device work that the copies must follow."""
     on_progress: Callable[[], object] = bool
     """Called for each lease, and between its copies and its commit. What it raises ends the transfer."""
+    overdue_s: float = _OVERDUE_S
 
     def __post_init__(self) -> None:
         self._outcome = Outcome()
@@ -166,7 +167,7 @@ class Transfer:
         copied = True
         for copy in copies:
             try:
-                await_event(copy.event)
+                await_event(copy.event, self.overdue_s)
             except HalError as error:
                 log.warning("A copy failed: %s", error)
                 self._fail("device_error")
@@ -193,11 +194,11 @@ class Transfer:
         return outcome
 
 
-def await_event(event: Event) -> None:
+def await_event(event: Event, overdue_s: float = _OVERDUE_S) -> None:
     """Raises `HalError` if its work failed."""
     while True:
         try:
-            return event.wait(_OVERDUE_S)
+            return event.wait(overdue_s)
         except WaitTimeoutError:
             log.warning("Work on %s is overdue. It cannot be cancelled, so it is awaited.", event.device)
 

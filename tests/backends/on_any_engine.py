@@ -5,8 +5,7 @@ from collections import Counter
 
 import pytest
 
-from kvhal.engine.mover import LocalMover
-from kvhal.hal import Direction
+from kvhal.hal import Copier, Direction
 from tests.backends.on_any_kernels import BATCH
 from tests.engine.rig import CHUNK, WAIT_S, Layers, Rig, eventually, tokens_of
 from tests.fakes import counted, switched
@@ -33,14 +32,14 @@ def calls_for_a_restore(device, kernel, layers, chunks, disk_path=None):
 @pytest.fixture
 def copies(monkeypatch):
     """The direction and the vendor's stream of each copy that is queued."""
-    queued, copy = [], LocalMover.copy
+    queued, copy = [], Copier.copy
 
-    def noted(mover, direction, records):
-        copying = copy(mover, direction, records)
-        queued.append((direction, mover.stream.native.stream_id))
-        return copying
+    def noted(copier, plan, stream):
+        event = copy(copier, plan, stream)
+        queued.append((plan.direction, stream.native.stream_id))
+        return event
 
-    monkeypatch.setattr(LocalMover, "copy", noted)
+    monkeypatch.setattr(Copier, "copy", noted)
     return queued
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvhal.engine import runtime
+from kvhal.engine import executor
 from kvhal.format import record
-from kvhal.tiers import guard
+from kvhal.tiers import guard, health
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Rig, eventually, records_in, tokens_of
@@ -86,7 +86,7 @@ def test_a_look_up_does_not_queue_behind_reads(cpu, open_rig, tmp_path, hang):
     assert restoring.result(WAIT_S).tokens_by_tier == {"disk": len(prompt)}
 
 
-def test_reads_go_on_while_records_are_verified(cpu, open_rig, tmp_path, monkeypatch):
+def test_reads_go_on_while_a_record_is_verified(cpu, open_rig, tmp_path, monkeypatch):
     prompt, read, verify = tokens_of(1, 2 * guard.READS_AT_ONCE), DiskTier.read, record.verify
     with Rig(cpu, disk_path=tmp_path) as writer:
         writer.store(prompt)
@@ -99,14 +99,19 @@ def test_reads_go_on_while_records_are_verified(cpu, open_rig, tmp_path, monkeyp
         return read(tier, key, into)
 
     monkeypatch.setattr(DiskTier, "read", count_and_read)
-    monkeypatch.setattr(record, "verify", lambda *given: all_read.wait(WAIT_S) and verify(*given))
+
+    def verify_the_first_last(view, key, size_bytes):
+        assert key != keys[0] or all_read.wait(WAIT_S)
+        verify(view, key, size_bytes)
+
+    monkeypatch.setattr(record, "verify", verify_the_first_last)
     assert open_rig(cpu, disk_path=tmp_path).restore(prompt).tokens_by_tier == {"disk": len(prompt)}
 
 
 def test_a_tier_whose_reads_all_hang_stays_out_of_use_though_it_lists_keys(cpu, open_rig, folder, hang):
     rig, over = open_rig(cpu, disk_path=folder, timeout=TIMEOUT), hang("read")
     assert rig.restore(PROMPT).failure == "timeout"
-    time.sleep(10 * guard.RETRY_S)
+    time.sleep(10 * health.RETRY_S)
     assert (rig.count("tier_healthy.disk"), rig.shard.lookup(PROMPT)) == (0, 0)
     over.set()
     eventually(lambda: rig.shard.lookup(PROMPT) == len(PROMPT))
@@ -116,7 +121,7 @@ def test_a_tier_stays_out_of_use_once_hung_look_ups_hold_all_their_threads(
     cpu, open_rig, folder, monkeypatch
 ):
     rig, over = open_rig(cpu, disk_path=folder, timeout=TIMEOUT), threading.Event()
-    contains, hung = DiskTier.contains, threading.Semaphore(guard._LOOK_UPS_AT_ONCE)
+    contains, hung = DiskTier.contains, threading.Semaphore(guard.LOOK_UPS_AT_ONCE)
 
     def hang_the_first(*given):
         if hung.acquire(blocking=False):
@@ -125,9 +130,9 @@ def test_a_tier_stays_out_of_use_once_hung_look_ups_hold_all_their_threads(
 
     monkeypatch.setattr(DiskTier, "contains", hang_the_first)
     try:
-        with ThreadPoolExecutor(guard._LOOK_UPS_AT_ONCE) as users:
-            assert not any(users.map(rig.shard.lookup, [PROMPT] * guard._LOOK_UPS_AT_ONCE))
-        time.sleep(10 * guard.RETRY_S)
+        with ThreadPoolExecutor(guard.LOOK_UPS_AT_ONCE) as users:
+            assert not any(users.map(rig.shard.lookup, [PROMPT] * guard.LOOK_UPS_AT_ONCE))
+        time.sleep(10 * health.RETRY_S)
         assert rig.count("tier_healthy.disk") == 0
     finally:
         over.set()
@@ -180,11 +185,13 @@ def test_saves_to_a_hung_tier_queue_to_a_bound_and_are_then_dropped(cpu, open_ri
         fcntl.flock(ledger, fcntl.LOCK_EX)  # As a stopped process would hold it.
         for name in range(10):
             assert rig.store(tokens_of(name, 3)).tokens == rig.restore(tokens_of(name, 3)).tokens == 3 * CHUNK
-        assert (rig.count("pool_leased_bytes"), rig.count("unwritten_records.disk")) == (4 * RECORD_BYTES, 26)
+        # Only the write that hangs keeps its slot.
+        eventually(lambda: rig.count("pool_leased_bytes") == RECORD_BYTES)
+        assert rig.count("unwritten_records.disk") == 29
         assert rig.count("tier_healthy.disk") == 0
         assert not rig.cache.flush()
     rig.assert_idle()
-    assert (len(records_in(tmp_path)) >= 4, rig.count("tier_healthy.disk")) == (True, 1)
+    assert (len(records_in(tmp_path)) >= 1, rig.count("tier_healthy.disk")) == (True, 1)
     rig.store(tokens_of(99, 3))
     rig.assert_idle()
     assert open_rig(cpu, disk_path=tmp_path).shard.lookup(tokens_of(99, 3)) == 3 * CHUNK
@@ -202,7 +209,7 @@ def test_a_connectors_save_stops_waiting_when_told_to_hurry(cpu, open_rig, tmp_p
 
 
 def test_saves_behind_a_stuck_device_queue_to_a_bound(open_rig, monkeypatch):
-    monkeypatch.setattr(runtime, "_MOST_QUEUED_STORES", 3)
+    monkeypatch.setattr(executor, "_MOST_QUEUED_STORES", 3)
     rig = open_rig(device := SimDevice())
     with device.stalled():
         futures = [rig.shard.store(tokens_of(name, 1), rig.compute(tokens_of(name, 1))) for name in range(5)]

@@ -3,13 +3,14 @@
 import contextlib
 import gc
 import hashlib
+import mmap
 import threading
 import time
 import tracemalloc
 
 import pytest
 
-from kvhal.engine.pool import Pool
+from kvhal.store.pool import Pool, Record
 from kvhal.tiers import disk
 from kvhal.tiers.tier import Recency
 from tests.engine.rig import RECORD_BYTES, WAIT_S, Rig, eventually, records_in, tokens_of
@@ -21,14 +22,15 @@ def key_of(number):
 
 def test_an_entry_takes_at_most_300_bytes_and_no_tracked_object_however_it_is_used():
     entries = 8000  # The dictionary is then as full as at a million.
-    pool, objects = Pool(entries * RECORD_BYTES), len(gc.get_objects())
+    pool, objects = Pool(memoryview(mmap.mmap(-1, entries * RECORD_BYTES))), len(gc.get_objects())
     tracemalloc.start()
     try:
         for number in range(2 * entries):
-            entry, _ = pool.reserve(key_of(number), RECORD_BYTES, Recency(time.time_ns(), 0), spare_own=False)
-            pool.settle(entry, source="memory")
-            pool.release(entry)
-            pool.touch([(key_of(number), Recency(time.time_ns(), 0))])
+            with pool.lock:
+                record = Record(key_of(number), RECORD_BYTES, Recency(time.time_ns(), 0), None)
+                pool.publish(slot := pool.allocate(record, spare_own=False), record.recency.rank)
+                pool.unpin([slot])
+                pool.index.raise_rank(key_of(number), time.time_ns())
         used_bytes, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

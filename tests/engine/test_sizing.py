@@ -54,8 +54,8 @@ def test_a_pool_that_the_host_cannot_hold_is_refused(cpu):
         Cache(cpu, memory_size="900TiB")
 
 
-def test_eight_ranks_divide_one_limit_and_log_the_total(cpu, caplog):
+def test_eight_engines_divide_one_limit_and_log_the_total(cpu, caplog):
     caplog.set_level(logging.INFO, "kvhal")
     with Cache.for_rank(cpu, load_settings({"memory_size": "8MiB"}), 8) as cache:
         assert cache.stats()["pool_bytes"] == 1 << 20
-    assert "8 MiB in total for 8 ranks" in caplog.text
+    assert "8 MiB in total for 8 engines" in caplog.text
