@@ -20,7 +20,7 @@ def exported():
         ast.unparse(node.targets[0]): node.value for node in source.body if isinstance(node, ast.Assign)
     }
     prefix = ast.literal_eval(values["PREFIX"])
-    own = re.findall(r'MetricFamily\(\s*"(kvhal_\w+)"', (ROOT / "kvhal/sidecar/status.py").read_text())
+    own = re.findall(r'MetricFamily\(\s*"(kvhal_\w+)"', (ROOT / "kvhal/sidecar/http.py").read_text())
     return {
         **{f"{prefix}{name}_bucket": {"le"} for name in TIMINGS},
         **{name: set() for name in own},
