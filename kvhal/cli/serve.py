@@ -8,8 +8,8 @@ import resource
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
-from concurrent.futures import wait
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,12 +65,13 @@ def run(arguments: argparse.Namespace) -> int:
     show_logs("INFO")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A connection takes two.
-    stop = threading.Event()
+    started, stop = threading.Event(), threading.Event()
 
     def serve(path: Path) -> None:
         with contextlib.ExitStack() as stack:
             sidecar = Sidecar(path, settings, arguments.group, share_opener(settings))
             stack.callback(sidecar.close)
+            started.set()
             if port:
                 log.info('Engines need "lmcache.mp.port": %d in kv_connector_extra_config to use it', port)
             if arguments.http_port is not None:
@@ -79,18 +80,25 @@ def run(arguments: argparse.Namespace) -> int:
                 log.info("Status on %s port %d", *status.server_address[:2])
             stop.wait()
 
-    # The work has a thread of its own, so that this one can end the process whatever a tier does.
-    with _wake_on_stop_signals() as (alarm, waker), contextlib.closing(Workers("kvhal-serve", 1)) as thread:
-        serving = thread.submit(partial(serve, settings.server))
+    # The work has a thread of its own, so that this one hears a signal whatever a tier does.
+    with _wake_on_stop_signals() as (alarm, waker), contextlib.closing(Workers("kvhal-serve", 2)) as threads:
+        serving = threads.submit(partial(serve, settings.server))
         serving.add_done_callback(lambda _: waker.send(bytes([signal.SIGTERM])))
         while alarm.recv(1)[0] not in _STOP_SIGNALS:
             pass
-        stop.set()
-        if not wait([serving], STOP_S).done:
-            log.warning("Stopping with records unwritten, as the tiers did not finish in %g s", STOP_S)
-            os._exit(0)
+        if not serving.done():
+            signal.alarm(int(STOP_S) + 1)  # For native code that keeps the interpreter from running.
+            threads.run(partial(_exit_after, STOP_S if started.is_set() else 0))
+            stop.set()
     serving.result()
     return 0
+
+
+def _exit_after(seconds: float) -> None:
+    """Ends a process that a tier still holds up: in its start, a write, its close or its hook at exit."""
+    time.sleep(seconds)
+    log.warning("Stopping without waiting for the tiers any longer; records may be unwritten")
+    os._exit(0)
 
 
 def share_opener(settings: Settings) -> OpenShare:
@@ -102,7 +110,7 @@ def share_opener(settings: Settings) -> OpenShare:
 
         return Opener(pool_descriptor, settings.transfer)
 
-    return lambda body, pool_descriptor: opener(pool_descriptor).open(body)
+    return lambda body, pool_descriptor: opener(pool_descriptor).open(body).run
 
 
 @contextlib.contextmanager

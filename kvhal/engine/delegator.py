@@ -1,7 +1,7 @@
 """The engine's side of `transfer_mode: server`: it shares its KV, and the sidecar runs its transfers."""
 
+import contextlib
 import threading
-import weakref
 from collections.abc import Callable
 
 import msgspec
@@ -18,7 +18,8 @@ from kvhal.sidecar.connection import Connection
 from kvhal.sidecar.wire import ProtocolError
 from kvhal.store.interface import WAIT_S, StoreError
 
-# The first share makes the sidecar load torch, start the device's runtime and pin the pool.
+# The first share makes the sidecar load torch, start the device's runtime and pin the pool. It may
+# miss pings meanwhile.
 _SHARE_S = 300.0
 
 
@@ -26,15 +27,13 @@ class Delegator:
     def __init__(self, device: Device, client: SidecarClient) -> None:
         self._device = device
         self._attachments: list[Attachment] = []
-        self._names: weakref.WeakKeyDictionary[Instance, dict[Attachment, str]] = weakref.WeakKeyDictionary()
-        """The sidecar's name for each attachment that it has opened."""
         self.client = client
         self.client.on_ping = self._share_all
 
     @property
     def ready(self) -> bool:
         instance = self.client.instance
-        return instance is not None and len(self._names.get(instance, ())) >= len(self._attachments)
+        return instance is not None and len(instance.shares) >= len(self._attachments)
 
     def attach(self, attachment: Attachment) -> None:
         if len(self._attachments) >= p.MOST_SHARES:
@@ -43,13 +42,7 @@ class Delegator:
                 f"cache, or {exports.REMEDY}"
             )
         exports.make_exportable(self._device, attachment.tables)
-        if (instance := self.client.instance) is None or instance.stalled:
-            exports.export(self._device, attachment)  # Only to refuse now what could never be shared.
-        else:
-            try:
-                self._share(instance, attachment)
-            except OSError:
-                instance.control.hang_up()
+        self._share(attachment)
         self._attachments.append(attachment)
 
     def run(
@@ -64,56 +57,58 @@ class Delegator:
         await_event(after)  # Here, as the sidecar could wait for ever on the event of a dead process.
         body = msgspec.msgpack.encode(Order(job, writes=hurry is not None))
         with self.client.connection() as (instance, connection):
-            if (name := self._names.get(instance, {}).get(attachment)) is None:
-                reply: p.Message = p.Failed("the sidecar has not opened the KV memory")
-            else:
-                reply = _follow(connection, p.Run(name, body), hurry, on_progress)
-            if isinstance(reply, p.Ran):
-                return _outcome_in(reply.body, job)
+            if id(attachment) in instance.shares:
+                return _outcome_in(_follow(connection, p.Run(id(attachment), body), hurry, on_progress), job)
         raise StoreError("tier_error")
 
     def _share_all(self, instance: Instance) -> None:
         for attachment in self._attachments:
-            if attachment not in self._names.get(instance, ()):
-                self._share(instance, attachment)
+            if id(attachment) not in instance.shares:
+                self._share(attachment)
 
-    def _share(self, instance: Instance, attachment: Attachment) -> None:
-        request = p.Share(exports.export(self._device, attachment))
-        with instance.control_lock:
-            reply = instance.control.ask(request, p.Message, _SHARE_S)
-        if not isinstance(reply, p.Shared):
-            raise SetupError(
-                "transfer_mode is server, but the sidecar cannot open the KV memory "
-                f"({getattr(reply, 'reason', reply)}); run both as one user, with the same devices, in the "
-                f"same IPC and process namespaces, or {exports.REMEDY}"
-            )
-        self._names.setdefault(instance, {})[attachment] = reply.name
+    def _share(self, attachment: Attachment) -> None:
+        """Raises `SetupError` if the memory cannot be shared. A sidecar that is away gets it after a ping."""
+        request = p.Share(id(attachment), exports.export(self._device, attachment))
+        with contextlib.suppress(StoreError), self.client.connection() as (instance, connection):
+            _send_if_alive(connection, request)
+            connection.wire.has_news(_SHARE_S)
+            if (reply := connection.receive(p.Message)) != p.Done():
+                raise SetupError(
+                    "transfer_mode is server, but the sidecar cannot open the KV memory "
+                    f"({getattr(reply, 'reason', reply)}); run both as one user, with the same devices, in "
+                    f"the same IPC and process namespaces, or {exports.REMEDY}"
+                )
+            instance.shares.add(request.number)
 
 
 def _follow(
     connection: Connection, request: p.Run, hurry: threading.Event | None, on_progress: Callable[[], object]
-) -> p.Message:
+) -> bytes:
     """A stalled sidecar may write to the blocks whenever it resumes, so a restore waits until it has let go
     or is dead. A store may give up: what the sidecar then reads from reused blocks is never published.
     """
+    _send_if_alive(connection, request)
     try:
-        connection.send(request)
         hurried = False
         while True:
             if hurry is not None and hurry.is_set() and not hurried:
                 connection.send(p.Hurry())
                 hurried = True
-            if connection.wire.has_news(WAIT_S):
-                if isinstance(reply := connection.receive(p.Message, WAIT_S), p.Ran | p.Failed):
-                    return reply
+            if connection.wire.has_news(WAIT_S) or (hurry is not None and connection.stalled()):
+                if isinstance(reply := connection.receive(p.Message), p.Ran):
+                    return reply.body
                 on_progress()
-            elif hurry is not None and connection.stalled():
-                raise TimeoutError("it does not answer")
     except OSError:
-        connection.hang_up()
+        connection.wire.hang_up()
         if hurry is None:
             connection.lifeline.await_peer()
         raise
+
+
+def _send_if_alive(connection: Connection, request: p.Message) -> None:
+    """For a request that cannot be given up, so that a sidecar that has already stopped does not hold it."""
+    connection.ask(p.Ping({}), p.Done)
+    connection.send(request)
 
 
 def _outcome_in(body: bytes, job: Job) -> Outcome:

@@ -45,7 +45,7 @@ class Export(msgspec.Struct):
 
     spaces: Annotated[list[KeySpace], Meta(min_length=1)]
     memories: Annotated[list[MemoryHandle], Meta(min_length=1, max_length=4096)]
-    tables: Annotated[list[Annotated[list[ExportedPages], Meta(max_length=65_536)]], Meta(max_length=256)]
+    tables: list[list[ExportedPages]]
 
 
 def keep_in_place(attachment: Attachment, transfer: Future[Any]) -> None:

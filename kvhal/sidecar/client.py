@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import mmap
+import os
 import secrets
 import threading
 from collections import Counter
@@ -16,11 +17,11 @@ import msgspec
 
 from kvhal.config.values import format_size
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar.connection import Connection
+from kvhal.sidecar.connection import Connection, VersionError
 from kvhal.sidecar.leases import Exchange, failure_of
 from kvhal.sidecar.wire import ProtocolError
 from kvhal.stats import Stats
-from kvhal.store.interface import MOST_RECORDS, WAIT_S, Batch, Leases, OnChange, Store, StoreError
+from kvhal.store.interface import WAIT_S, Batch, Leases, OnChange, Store, StoreError
 from kvhal.tiers.health import RETRY_S, SILENCE_S, Stopwatch
 from kvhal.workers import start_thread
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 PING_S = 0.25
 """The pause between two pings, and between two tries to connect."""
+_CONNECT_S = 5.0
 
 
 @dataclass(eq=False)
@@ -35,9 +37,10 @@ class Instance:
     """One life of the sidecar, as a client sees it."""
 
     control: Connection
-    """The lasting connection. Hold `control_lock` to use it."""
+    """The lasting connection, for pings."""
     mapping: Any
-    control_lock: threading.Lock = field(default_factory=threading.Lock)
+    shares: set[int] = field(default_factory=set)
+    """The number of each `Share` that it has accepted."""
     idle: list[Connection] = field(default_factory=list)
     stalled: bool = False
     ended: bool = False
@@ -67,11 +70,13 @@ class SidecarClient(Store):
         self.stats = stats
         self._address, self._map_pool = address, map_pool
         self._where = f"The sidecar at {address}" if address[0] != "\0" else "The engine's own sidecar"
-        self._timeout_s = timeout_s + RETRY_S  # The sidecar's own waits end first.
+        self._timeout_s = timeout_s + RETRY_S  # Only for a sidecar that answers pings and nothing else.
         self._hello = p.Hello(p.VERSION, secrets.token_hex(16))
         self._engine = engine
         self._closing = threading.Event()
         self._complaint = ""
+        self._refusing_file: object = ()
+        """The socket file of a sidecar of another release, which would log every further try."""
         self._reported = Counter[str]()
         self._connect()
         start_thread("kvhal-sidecar-watch", self._watch)
@@ -89,7 +94,8 @@ class SidecarClient(Store):
         with contextlib.suppress(StoreError), self.connection() as (_, connection):
             for start in range(0, len(keys), p.MOST_KEYS):
                 some = list(keys[start : start + p.MOST_KEYS])
-                if len(found := connection.ask(p.Locate(some), p.Located).tiers) != len(some):
+                timeout_s = self._timeout_s + connection.welcome.look_up_s
+                if len(found := connection.ask(p.Locate(some), p.Located, timeout_s).tiers) != len(some):
                     raise ProtocolError(f"it gave {len(found)} answers for {len(some)} keys")
                 tiers += found
         return tiers + [None] * (len(keys) - len(tiers))
@@ -119,7 +125,7 @@ class SidecarClient(Store):
         if (instance := self.instance) is not None:
             with contextlib.suppress(OSError):  # The last counts; the reply is not awaited.
                 instance.control.send(self._ping_message())
-            instance.control.hang_up()
+            instance.control.wire.hang_up()
         return False
 
     @contextlib.contextmanager
@@ -131,14 +137,12 @@ class SidecarClient(Store):
         except OSError as error:
             self._give_back(instance, connection, error)
             raise StoreError(failure_of(error)) from None
+        except BaseException:
+            connection.close()
+            raise
         self._give_back(instance, connection, None)
 
     def _exchange(self, batch: Batch, writes: bool, hurry: Callable[[], bool]) -> Leases:
-        if len(batch.spaces) * len(batch.hashes) > MOST_RECORDS:
-            self._complain(
-                f"A prompt has over {MOST_RECORDS} records, too many for a sidecar; raise chunk_tokens"
-            )
-            raise StoreError("no_room")
         instance, connection = self._take()
         exchange = Exchange(connection, instance.mapping, partial(self._end_exchange, instance, connection))
         yield from exchange.leases(batch, writes, hurry)
@@ -206,10 +210,13 @@ class SidecarClient(Store):
         self._lose()
 
     def _connect(self) -> None:
+        if (file := _file_identity(self._address)) == self._refusing_file:
+            return
         hello = msgspec.structs.replace(self._hello, engine=self._engine, wants_pool=bool(self._map_pool))
         try:
-            control = Connection(self._address, self._timeout_s, hello)
+            control = Connection(self._address, _CONNECT_S, hello)
         except OSError as error:
+            self._refusing_file = file if isinstance(error, VersionError) else ()
             self._complain(f"{self._where} cannot be used ({error.strerror or error})")
             return
         with contextlib.ExitStack() as undo:
@@ -223,14 +230,13 @@ class SidecarClient(Store):
             log.info("%s is in use, with a memory tier of %s, in %s mode", self._where, size, mode)
 
     def _ping(self, instance: Instance) -> None:
-        with instance.control_lock:
-            instance.control.send(self._ping_message())
-            waited = Stopwatch()
-            while not instance.control.wire.has_news(WAIT_S):
-                if waited.tick() >= SILENCE_S:
-                    instance.stalled = True
-                    self._complain(f"{self._where} does not answer")
-            instance.control.receive(p.Done, self._timeout_s)
+        instance.control.send(self._ping_message())
+        waited = Stopwatch()
+        while not instance.control.wire.has_news(WAIT_S):
+            if waited.tick() >= SILENCE_S:
+                instance.stalled = True
+                self._complain(f"{self._where} does not answer")
+        instance.control.receive(p.Done)
         if instance.stalled:
             instance.stalled, self._complaint = False, ""
             log.info("%s answers again", self._where)
@@ -238,10 +244,14 @@ class SidecarClient(Store):
     def _lose(self) -> None:
         if (instance := self.instance) is not None:
             self.instance, instance.ended = None, True
-            instance.control.hang_up()
-            with instance.control_lock:
-                instance.control.close()
+            instance.control.close()
             _close_all(instance.idle)
+
+
+def _file_identity(address: str) -> object:
+    with contextlib.suppress(OSError, ValueError):  # An abstract address has no file.
+        return (status := os.stat(address)).st_ino, status.st_ctime_ns
+    return None
 
 
 def _close_all(idle: list[Connection]) -> None:

@@ -84,6 +84,7 @@ class StatusServer(ThreadingHTTPServer):
             self._slots.release()
 
     def close(self) -> None:
+        self.socket.shutdown(socket.SHUT_RDWR)  # It frees the port, and wakes the serving thread, at once.
         self.shutdown()
         self.server_close()
 

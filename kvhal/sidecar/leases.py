@@ -50,25 +50,20 @@ class Exchange:
     def end_lease(self, number: int, *, commit: bool) -> bool:
         """The sidecar closes a connection before it frees a slot, so a successful send proves the lease."""
         try:
-            return self._ask(p.Commit(number)) == p.Done(True) if commit else self._send(p.Release(number))
+            if commit:
+                return self._ask(p.Commit(number)) == p.Done(True)
+            self._use(self._connection.send, p.Release(number))
+            return self._error is None
         finally:
             self._leave()
 
-    def _send(self, request: p.Message) -> bool:
-        if self._error is None:
-            try:
-                self._connection.send(request)
-            except OSError as error:
-                self._error = error
-        return self._error is None
+    def _ask(self, request: p.Message) -> object:
+        return self._use(self._connection.ask, request, p.Message)
 
-    def _ask(self, request: p.Message) -> p.Message | None:
+    def _use(self, method: Callable[..., object], *arguments: object) -> object:
+        """Calls a method of the connection. After the first error, it only returns None."""
         try:
-            return (
-                self._connection.receive(p.Message, self._connection.timeout_s)
-                if self._send(request)
-                else None
-            )
+            return None if self._error else method(*arguments)
         except OSError as error:
             self._error = error
             return None
@@ -76,7 +71,7 @@ class Exchange:
     def _leave(self) -> None:
         self._users -= 1
         if not self._users:
-            self._send(p.End())
+            self._use(self._connection.send, p.End())
             self._on_end(self._error)
 
 

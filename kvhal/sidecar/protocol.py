@@ -44,6 +44,8 @@ class Welcome(Message):
     run: str
     """A name that changes when the sidecar restarts."""
     pool_bytes: Size
+    look_up_s: float = 0
+    """The longest that the sidecar waits for its tiers before it answers a `Locate`."""
 
 
 class Refusal(Message):
@@ -142,19 +144,17 @@ class End(Message):
 
 
 class Share(Message):
-    """Lets the sidecar copy to and from a shard's KV. The reply is `Shared` or `Failed`."""
+    """Lets the sidecar copy to and from a shard's KV. The reply is `Done` or `Failed`."""
 
+    number: Count
+    """The engine chooses it, so that a `Share` whose reply was lost can be repeated."""
     body: bytes
 
 
-class Shared(Message):
-    name: str
-
-
 class Run(Message):
-    """One whole transfer. `Progress` comes any number of times, then `Ran` or `Failed` once no copy runs."""
+    """One whole transfer. `Progress` comes any number of times, then `Ran` once no copy runs."""
 
-    share: Name
+    share: Count
     body: bytes
 
 
@@ -174,15 +174,7 @@ class Failed(Message):
     reason: str
 
 
-Request = (
-    (Hello | Ping | Flush | Locate | TakeChanges)
-    | (Open | Next | Release | Commit | End)
-    | (Share | Run | Hurry)
-    | (Survey | Clear | Await)
-)
-Reply = (
-    (Welcome | Refusal | Done | Located | Changes)
-    | (Granted | Finished)
-    | (Shared | Progress | Ran | Failed)
-    | (Working | Surveyed | Cleared)
-)
+_TransferRequest = Open | Next | Release | Commit | End | Share | Run | Hurry
+Request = Hello | Ping | Flush | Locate | TakeChanges | _TransferRequest | Survey | Clear | Await
+_TransferReply = Granted | Finished | Progress | Ran | Failed
+Reply = Welcome | Refusal | Done | Located | Changes | _TransferReply | Working | Surveyed | Cleared

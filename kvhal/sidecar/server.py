@@ -57,7 +57,8 @@ class Sidecar:
             resources.callback(os.close, descriptor)
             store = LocalStore.open(memoryview(mapping), settings, Stats())
             resources.callback(store.close)
-            self.state = State(store, StoreAdmin(settings, store), descriptor, open_share)
+            look_up_s = settings.timeout * len(store.tiers)
+            self.state = State(store, StoreAdmin(settings, store), descriptor, open_share, look_up_s)
             self._listener = place.enter_context(
                 listening(address, group) if isinstance(address, Path) else address
             )

@@ -8,7 +8,6 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 from kvhal.admin.messages import Await, Clear, EngineState, Survey, Surveyed, Working
 from kvhal.admin.store import StoreAdmin
@@ -27,15 +26,9 @@ _MOST_COUNTERS = 512
 _LARGEST_COUNT = 1 << 62  # A sum that no message could carry would end every survey.
 
 
-class Runner(Protocol):
-    """Runs transfers on one shard's memory, for `transfer_mode: server`."""
-
-    def run(
-        self, body: bytes, open_leases: Callable[[Batch, bool], Leases], on_progress: Callable[[], object]
-    ) -> bytes: ...
-
-
-OpenShare = Callable[[bytes, int], Runner]
+RunTransfer = Callable[[bytes, Callable[[Batch, bool], Leases], Callable[[], object]], bytes]
+"""`Delegate.run` of one shard, for `transfer_mode: server`."""
+OpenShare = Callable[[bytes, int], RunTransfer]
 """Is given a `Share`'s body and the pool's descriptor. Raises `ValueError` if the memory cannot be opened."""
 
 
@@ -43,7 +36,7 @@ OpenShare = Callable[[bytes, int], Runner]
 class Engine:
     name: str
     client: Client = field(default_factory=Client)
-    shares: dict[str, Runner] = field(default_factory=dict)
+    shares: dict[int, RunTransfer] = field(default_factory=dict)
     digests: set[bytes] = field(default_factory=set)
     """The key spaces whose changes it is told of."""
     changes: dict[tuple[str, bytes], bool] | None = None
@@ -58,6 +51,7 @@ class State:
     admin: StoreAdmin
     pool_descriptor: int
     open_share: OpenShare | None
+    look_up_s: float = 0
     run: str = field(default_factory=lambda: secrets.token_hex(8))
     engines: dict[str, Engine] = field(default_factory=dict)
     """By `Hello.client`."""
@@ -88,7 +82,7 @@ class Session:
         self._transfer: Leases | None = None
         self._leases: dict[int, Lease] = {}
         self._numbers = itertools.count()
-        self._hurry = False
+        self._hurry = self._writes = False
         self._task: Task | None = None
 
     def serve(self) -> None:
@@ -129,11 +123,10 @@ class Session:
         if hello.engine is not None:  # What an earlier connection of that engine holds still counts.
             self._engine = self._state.engines[hello.client] = Engine(hello.engine, self._engine.client)
         pool = [self._state.pool_descriptor] if hello.wants_pool else []
-        self._wire.send(p.Welcome(self._state.run, self._store.pool_bytes), None, pool)
+        self._wire.send(p.Welcome(self._state.run, self._store.pool_bytes, self._state.look_up_s), None, pool)
 
     def _close(self) -> None:
-        with contextlib.suppress(OSError):  # First, so that no `Release` can be sent for a slot that is gone.
-            self._wire.socket.shutdown(socket.SHUT_RDWR)
+        self._wire.hang_up()  # First, so that no `Release` can be sent for a slot that is gone.
         if self._task is not None:
             self._task.abandon()
         if self._hello.engine is not None and self._state.engines.get(self._hello.client) is self._engine:
@@ -150,7 +143,7 @@ class Session:
     def _answer(self, request: p.Message) -> p.Message | None:
         state, store = self._state, self._store
         match request:
-            case p.Next() if self._transfer is not None:
+            case p.Next() if self._transfer is not None and not (self._writes and self._leases):
                 return self._next(self._transfer, request.hurry)
             case p.Release():
                 self._leases.pop(request.number).release()
@@ -161,9 +154,10 @@ class Session:
             case p.Hurry():
                 pass  # Its run has ended.
             case _ if self._transfer is not None:
-                raise ProtocolError(f"{type(request).__name__} is not allowed during a transfer")
+                raise ProtocolError(f"{type(request).__name__} is not allowed at this point of a transfer")
             case p.Open() if self._lifeline is not None:
                 self._transfer = self._open(request.batch, request.writes, lambda: self._hurry)
+                self._writes = request.writes
                 return self._next(self._transfer, request.hurry)
             case p.Locate():
                 state.admin.note_look_up(request.keys, tiers := store.locate(request.keys))
@@ -175,8 +169,8 @@ class Session:
                 return self._take_changes()
             case p.Flush():
                 return p.Done(store.flush())
-            case p.Share() if self._hello.engine is not None:
-                return self._share(request.body)
+            case p.Share():
+                return self._share(request)
             case p.Run():
                 return self._run(request)
             case Survey() | Clear() if self._task is None:
@@ -190,18 +184,16 @@ class Session:
 
     def _open(self, batch: Batch, writes: bool, hurry: Callable[[], bool]) -> Leases:
         if len(batch.spaces) * len(batch.hashes) > MOST_RECORDS:
-            raise ValueError(f"its prompt has over {MOST_RECORDS} records")
+            raise ValueError(f"its prompt has over {MOST_RECORDS} records; raise chunk_tokens")
         self._state.admin.note_spaces(batch.spaces)
         engine, pool = self._engine, self._store.pool
         if engine.changes is not None and (new := {space.digest for space in batch.spaces} - engine.digests):
             with pool.lock:  # Another rank may have stored some already.
                 engine.digests |= new
                 engine.changes |= {(MEMORY, key): True for key in pool.index if key[:DIGEST_BYTES] in new}
-        return (
-            self._store.write(batch, hurry, engine.client)
-            if writes
-            else self._store.read(batch, engine.client)
-        )
+        if writes:
+            return self._store.write(batch, hurry, engine.client)
+        return self._store.read(batch, engine.client)
 
     def _next(self, transfer: Leases, hurry: bool) -> p.Message:
         self._hurry = hurry
@@ -242,15 +234,18 @@ class Session:
             reply.engines = self._state.engine_states()
         return reply
 
-    def _share(self, body: bytes) -> p.Message:
-        if self._state.open_share is None or len(self._engine.shares) >= p.MOST_SHARES:
+    def _share(self, request: p.Share) -> p.Message:
+        state, shares = self._state, self._engine.shares
+        if (
+            not (state.open_share and self._engine.name)
+            or len(shares.keys() - {request.number}) >= p.MOST_SHARES
+        ):
             return p.Failed("it opens no more memory")
         try:
-            runner = self._state.open_share(body, self._state.pool_descriptor)
+            shares[request.number] = state.open_share(request.body, state.pool_descriptor)
         except ValueError as error:
             return p.Failed(str(error))
-        self._engine.shares[name := secrets.token_hex(16)] = runner
-        return p.Shared(name)
+        return p.Done()
 
     def _run(self, request: p.Run) -> p.Message:
         def hurry() -> bool:
@@ -260,10 +255,8 @@ class Session:
                 self._hurry = True
             return self._hurry
 
-        if (runner := self._engine.shares.get(request.share)) is None:
-            return p.Failed("the engine's memory is no longer shared")
-        self._hurry = False
+        run, self._hurry = self._engine.shares[request.share], False
         # An engine hangs up before it reuses its blocks. So a `Progress` that is sent after a copy from them
         # proves their bytes, and one that cannot be sent ends the transfer before they are published.
         on_progress = partial(self._wire.send, p.Progress(), None)
-        return p.Ran(runner.run(request.body, partial(self._open, hurry=hurry), on_progress))
+        return p.Ran(run(request.body, partial(self._open, hurry=hurry), on_progress))

@@ -1,21 +1,26 @@
 """Messages on a Unix socket: a 32-bit little-endian length, then that many bytes of MessagePack."""
 
 import contextlib
+import math
 import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from kvhal.admin.messages import Message
+from kvhal.store.interface import WAIT_S
 
 LARGEST_MESSAGE_BYTES = 8 << 20
 DEAD_WRITER_S = 1.0
 """A dead process's device may not have finished a copy, so the copy's target rests this long."""
+_LONGEST_WAIT_S = 3600.0
 _LENGTH = struct.Struct("<I")
 
 
@@ -25,33 +30,37 @@ class ProtocolError(ConnectionError):
 
 def encode(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
-    if len(body) > LARGEST_MESSAGE_BYTES:
-        raise ValueError(f"a message of {len(body)} bytes is over the limit of {LARGEST_MESSAGE_BYTES}")
-    return _LENGTH.pack(len(body)) + body
+    return _LENGTH.pack(_checked(len(body))) + body
 
 
+def _checked(size_bytes: int) -> int:
+    if size_bytes > LARGEST_MESSAGE_BYTES:
+        raise ProtocolError(f"a message of {size_bytes} bytes is over the limit of {LARGEST_MESSAGE_BYTES}")
+    return size_bytes
+
+
+@dataclass
 class Wire:
     """One end of a connection. After any error, a time-out included, it is good only for closing."""
 
-    def __init__(self, connection: socket.socket, decoder: "msgspec.msgpack.Decoder[Any]") -> None:
-        self.socket = connection
-        self._decoder = decoder
+    socket: socket.socket
+    decoder: "msgspec.msgpack.Decoder[Any]"
+    stalled: Callable[[], bool] | None = None
+    """While it is true, any wait to send or receive ends as a time-out."""
 
     def send(self, message: Message, timeout_s: float | None, descriptors: Sequence[int] = ()) -> None:
-        data = encode(message)
-        self.socket.settimeout(timeout_s)
-        sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
-        if sent < len(data):
-            self.socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+        data, deadline = memoryview(encode(message)), _deadline(timeout_s)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
+        while data:
+            sent = self._call(deadline, self.socket.sendmsg, [data], rights, socket.MSG_NOSIGNAL)
+            data, rights = data[sent:], []
 
     def receive(self, timeout_s: float | None, descriptors: list[int] | None = None) -> Any:
         """A descriptor that comes with the message is added to `descriptors`, or else dropped."""
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        deadline = _deadline(timeout_s)
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size, deadline, descriptors))
-        if length > LARGEST_MESSAGE_BYTES:
-            raise ProtocolError(f"a message of {length} bytes is over the limit of {LARGEST_MESSAGE_BYTES}")
         try:
-            return self._decoder.decode(self._read(length, deadline, None))
+            return self.decoder.decode(self._read(_checked(length), deadline, None))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"a malformed message: {error}") from None
 
@@ -61,15 +70,19 @@ class Wire:
         poll.register(self.socket, select.POLLIN)
         return bool(poll.poll(timeout_s * 1000))
 
-    def _read(self, size_bytes: int, deadline: float | None, descriptors: list[int] | None) -> bytearray:
+    def hang_up(self) -> None:
+        """It lets go of nothing, and is safe while another thread uses the connection."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, size_bytes: int, deadline: float, descriptors: list[int] | None) -> bytearray:
         data = bytearray()
         while len(data) < size_bytes:
-            self.socket.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-6))
             wanted = min(size_bytes - len(data), 1 << 18)
             if descriptors is None:
-                part = self.socket.recv(wanted)
+                part = self._call(deadline, self.socket.recv, wanted)
             else:
-                part, received, _, _ = socket.recv_fds(self.socket, wanted, 1)
+                part, received, _, _ = self._call(deadline, socket.recv_fds, self.socket, wanted, 1)
                 for descriptor in received:
                     os.set_inheritable(descriptor, False)
                 descriptors += received
@@ -77,6 +90,19 @@ class Wire:
                 raise ConnectionResetError("the connection was closed")
             data += part
         return data
+
+    def _call(self, deadline: float, operation: Callable[..., Any], *arguments: object) -> Any:
+        while True:
+            left_s = max(deadline - time.monotonic(), 1e-6)
+            self.socket.settimeout(min(left_s, WAIT_S if self.stalled else _LONGEST_WAIT_S))
+            with contextlib.suppress(TimeoutError):
+                return operation(*arguments)
+            if time.monotonic() >= deadline or (self.stalled and self.stalled()):
+                raise TimeoutError("it does not answer")
+
+
+def _deadline(timeout_s: float | None) -> float:
+    return math.inf if timeout_s is None else time.monotonic() + timeout_s
 
 
 class Lifeline:
@@ -88,13 +114,14 @@ class Lifeline:
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end
+        end.settimeout(None)  # A program's default time-out must not end `await_peer`.
 
     def let_go(self) -> None:
         with self._end, contextlib.suppress(OSError):
             self._end.send(b"\0", socket.MSG_NOSIGNAL)
 
     def await_peer(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(OSError):
             if self._end.recv(1):
                 return
         time.sleep(DEAD_WRITER_S)

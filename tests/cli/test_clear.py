@@ -3,10 +3,11 @@ import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
-from kvhal.engine.visit import LocalVisit
+from kvhal.store.interface import Batch
 from kvhal.tiers import ledger
 from kvhal.tiers.disk import DiskTier
 from tests.cli.upkeep import PROMPT, column, fill, hang, kvhal, on_a_terminal  # noqa: F401
@@ -16,7 +17,7 @@ from tests.sidecar.conftest import cpu, folder, one_torch_thread, open_rig, open
 
 @pytest.fixture
 def storage(folder, open_sidecar):
-    return open_sidecar(disk_path=folder / "disk", timeout="60s").common.storage
+    return open_sidecar(disk_path=folder / "disk", timeout="60s").state.store
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def clear(kvhal, folder):
 def assert_gone(rig, storage, folder):
     assert rig.cache.flush()
     assert rig.shard.lookup(PROMPT) == rig.restore(PROMPT).tokens == 0
-    eventually(lambda: storage.pool.used_bytes == storage.pool.leased_bytes == 0)
+    eventually(lambda: storage.pool.used_bytes == storage.pool.pinned_bytes == 0)
     assert records_in(folder / "disk") == []
 
 
@@ -145,22 +146,22 @@ def test_clearing_memory_lets_queued_writes_reach_the_disk(clear, rig, storage, 
     entered, over = hang("write")
     rig.store(PROMPT)
     assert entered.wait(WAIT_S)
-    queued = storage.tiers[0].writer.unfinished
-    with ThreadPoolExecutor(1) as thread:
+    (queue,) = storage.queues
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(queue, "flush", wraps=queue.flush) as flush:
         clearing = thread.submit(clear, "--tier", "memory")
-        eventually(lambda: storage.tiers[0].writer.unfinished > queued or clearing.done())
+        eventually(lambda: flush.called or clearing.done())
         over.set()
         clearing.result()
     assert rig.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}
 
 
 def test_a_store_under_way_leaves_nothing_behind(clear, rig, storage, folder):
-    visit = LocalVisit(storage, rig.shard.spaces, rig.shard._hashes(PROMPT), 1 << 40)
-    places = [(0, chunk) for chunk in range(4)]
-    assert len(visit.reserve(places, 1 << 20, 0).offsets) == 4
+    batch = Batch(rig.shard.spaces, rig.shard._hashes(PROMPT), [(0, chunk) for chunk in range(4)])
+    lease = next(storage.write(batch, bool))
+    assert len(lease.offsets) == 4
     clear()
     assert storage.pool.used_bytes == 4 * RECORD_BYTES, "slots that are being filled are not reused"
-    visit.publish(places, None)
+    lease.commit()
     assert_gone(rig, storage, folder)
 
 
@@ -239,7 +240,7 @@ def test_a_folder_whose_lock_is_never_released_is_a_failure(kvhal, folder):
     assert "NOT cleared" in text
     assert "made no progress" in text
     # The work that was left behind must end before the folder goes.
-    eventually(lambda: not any(thread.name == "kvhal-upkeep-tier" for thread in threading.enumerate()))
+    eventually(lambda: not any(thread.name == "kvhal-admin-tier" for thread in threading.enumerate()))
 
 
 def test_a_mistyped_folder_or_an_absent_sidecar_is_a_failure(kvhal, folder, monkeypatch):

@@ -1,14 +1,17 @@
 import contextlib
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
 
 from kvhal.cli.serve import share_opener
 from kvhal.config import load_settings
+from kvhal.engine.transfer import Transfer
 from kvhal.hal import open_device
 from kvhal.sidecar.server import Sidecar
 from tests.engine.conftest import one_torch_thread, open_rig  # noqa: F401
+from tests.engine.rig import WAIT_S
 
 
 @pytest.fixture
@@ -35,3 +38,18 @@ def open_sidecar(folder):
             )
 
         yield start
+
+
+@pytest.fixture
+def late_copy(monkeypatch):
+    """Holds back this process's next copy, after its lease. Returns events: it is held, and it may go."""
+    launch, held, go = Transfer._launch, threading.Event(), threading.Event()
+
+    def late(*arguments):
+        monkeypatch.setattr(Transfer, "_launch", launch)
+        held.set()
+        go.wait(WAIT_S)
+        launch(*arguments)
+
+    yield lambda: monkeypatch.setattr(Transfer, "_launch", late) or (held, go)
+    go.set()

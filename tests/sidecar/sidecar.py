@@ -12,13 +12,16 @@ from pathlib import Path
 
 from tests.engine.rig import eventually
 
+_MAIN = "import sys; from kvhal.cli import main; sys.exit(main(sys.argv[1:]))"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class SidecarProcess:
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, prelude=None):
+        """`prelude` is Python that runs in the process first."""
         self.socket, self._log = Path(folder, "socket"), Path(folder, "sidecar.log")
-        self._command = [sys.executable, "-m", "kvhal", "serve", "--server", str(self.socket)]
+        program = ["-m", "kvhal"] if prelude is None else ["-c", f"{prelude}\n{_MAIN}"]
+        self._command = [sys.executable, *program, "serve", "--server", str(self.socket)]
         self._command += ["--http-port", "0", *map(str, flags)]
         self.process = None
 
@@ -28,10 +31,14 @@ class SidecarProcess:
     def __exit__(self, *_):
         self.kill()
 
-    def start(self):
+    def launch(self):
         variables = os.environ | {"OMP_NUM_THREADS": "1", "KVHAL_LOG_LEVEL": "INFO"}
+        self._log.unlink(missing_ok=True)  # A predecessor may still write to its own.
         with open(self._log, "w") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=variables)
+
+    def start(self):
+        self.launch()
         eventually(lambda: "Status on" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
         self.port = int(re.search(r"Status on 127\.0\.0\.1 port (\d+)", self.log())[1])

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from kvhal.sidecar.link import RemoteMover
-from tests.engine.rig import RECORD_BYTES, WAIT_S, eventually, records_in, tokens_of
+from kvhal.sidecar import protocol as p
+from kvhal.sidecar.connection import Connection
+from kvhal.store.interface import MOST_RECORDS, Batch, StoreError
+from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, eventually, records_in, tokens_of
 from tests.sidecar.sidecar import SidecarProcess
 
 PROMPT = tokens_of(1, 4)
@@ -44,31 +46,60 @@ def test_the_engine_serves_through_a_restart_and_hits_again(sidecar, open_rig, c
 
 
 @modes
-def test_a_stopped_sidecar_costs_a_time_out_and_is_used_again_when_it_resumes(sidecar, open_rig, cpu, mode):
-    rig = open_rig(cpu, server=sidecar.socket, transfer_mode=mode, timeout="1s")
+def test_a_stopped_sidecar_costs_one_short_wait_and_is_used_again_when_it_resumes(
+    sidecar, open_rig, cpu, mode
+):
+    """No call waits out this `timeout`, and those after the first fail without waiting."""
+    rig = open_rig(cpu, server=sidecar.socket, transfer_mode=mode, timeout="3600s")
+    eventually(lambda: rig.store(PROMPT).failure is None)
+    store = rig.cache.executor.store
+
+    def read_more_than_a_socket_buffers():
+        with pytest.raises(StoreError, match="timeout"):
+            next(store.read(Batch(rig.shard.spaces, [bytes(32)] * MOST_RECORDS, [])))
+        return True
+
+    for first_call in (
+        lambda: rig.restore(PROMPT).failure == "timeout",
+        lambda: rig.store(tokens_of(2, 1)).failure == "timeout",
+        lambda: rig.shard.lookup(PROMPT) == 0,
+        lambda: not rig.cache.flush(),
+        lambda: open_rig(cpu, cache=rig.cache, model="another"),
+        read_more_than_a_socket_buffers,
+    ):
+        with sidecar.stopped():
+            assert first_call()
+            eventually(lambda: not store.readable)
+            assert rig.shard.lookup(PROMPT) == rig.count("tier_healthy.sidecar") == 0
+            assert rig.restore(PROMPT).failure == rig.store(tokens_of(2, 1)).failure == "tier_error"
+        eventually(lambda: rig.shard.lookup(PROMPT) == rig.restore(PROMPT).tokens == len(PROMPT))
+        eventually(lambda: sidecar.figure("pool_leased_bytes") == 0 and rig.count("tier_healthy.sidecar"))
+
+
+def test_an_engine_starts_and_closes_beside_a_stopped_sidecar(sidecar, open_rig, cpu):
+    with sidecar.stopped():
+        rig = open_rig(cpu, server=sidecar.socket, timeout="3600s")
+        assert rig.store(PROMPT).failure == "tier_error"
     eventually(lambda: rig.store(PROMPT).failure is None)
     with sidecar.stopped():
-        assert rig.restore(PROMPT).failure == "timeout"
-        assert rig.shard.lookup(PROMPT) == 0
-        assert rig.store(tokens_of(2, 1)).failure == "tier_error"
-        assert rig.count("tier_healthy.sidecar") == 0
-    eventually(lambda: rig.shard.lookup(PROMPT) == rig.restore(PROMPT).tokens == len(PROMPT))
-    eventually(lambda: sidecar.figure("pool_leased_bytes") == 0)
+        storing = rig.shard.store(tokens_of(2, 1), rig.compute(tokens_of(2, 1)))
+        rig.cache.close()
+        assert storing.result(0).failure == "timeout"
 
 
 @pytest.fixture
 def stop_before_copy(sidecar, monkeypatch):
     """Stops the sidecar just before it is asked to copy. Closing the stack resumes it."""
-    copy, stopped = RemoteMover.copy, threading.Event()
+    send, stopped = Connection.send, threading.Event()
     with contextlib.ExitStack() as stack:
 
-        def stop_then_copy(*arguments):
-            monkeypatch.setattr(RemoteMover, "copy", copy)
-            stack.enter_context(sidecar.stopped())
-            stopped.set()
-            return copy(*arguments)
+        def stop_then_send(connection, request):
+            if isinstance(request, p.Run) and not stopped.is_set():
+                stack.enter_context(sidecar.stopped())
+                stopped.set()
+            send(connection, request)
 
-        yield lambda: monkeypatch.setattr(RemoteMover, "copy", stop_then_copy), stopped, stack
+        yield lambda: monkeypatch.setattr(Connection, "send", stop_then_send), stopped, stack
 
 
 @pytest.mark.parametrize("ending", ["resumed", "killed"])
@@ -101,23 +132,84 @@ def test_in_server_mode_a_store_that_gave_up_is_never_published(sidecar, open_ri
     arm()
     assert rig.store(PROMPT).failure == "timeout"
     rig.wipe()
+    rig.download()
     stack.close()
     eventually(lambda: rig.shard.lookup(tokens_of(2, 1)) and sidecar.figure("pool_leased_bytes") == 0)
     assert rig.shard.lookup(PROMPT) == 0
 
 
-@modes
-def test_a_dead_engines_leases_and_mappings_are_freed(sidecar, open_rig, cpu, mode):
-    command = [sys.executable, "-m", "tests.sidecar.engine_process", str(sidecar.socket), mode]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as engine:
+@contextlib.contextmanager
+def engine_process(socket, mode):
+    command = [sys.executable, "-m", "tests.sidecar.engine_process", str(socket), mode]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
         try:
-            eventually(lambda: sidecar.figure("pool_leased_bytes") == 8 * RECORD_BYTES)
-            held = memory_files(sidecar.process.pid)
+            assert engine.stdout.readline() == "stored\n"
+            yield engine
         finally:
             engine.kill()
+
+
+def tell(engine, line):
+    print(line, file=engine.stdin, flush=True)
+
+
+def test_an_engine_that_is_stopped_in_a_store_blocks_nobody_and_finishes_later(sidecar, open_rig, cpu):
+    with engine_process(sidecar.socket, "worker") as engine:
+        tell(engine, "transfer")
+        eventually(lambda: sidecar.figure("pool_leased_bytes") == 8 * RECORD_BYTES)
+        engine.send_signal(signal.SIGSTOP)
+        rig, long = open_rig(cpu, server=sidecar.socket, timeout="3600s"), tokens_of(3, 30)
+        assert rig.store(tokens_of(2, 2)).tokens == 2 * CHUNK, "records that the stopped engine is filling"
+        for name in range(3, 9):  # More than the pool holds.
+            assert rig.store(tokens_of(name, 30)).tokens == len(long)
+        assert rig.cache.flush()
+        assert rig.restore(long).tokens_by_tier == {"disk": len(long)}
+        engine.send_signal(signal.SIGCONT)
+        tell(engine, "resume")
+        assert engine.stdout.readline() == "right\n"
+    assert rig.restore(tokens_of(2, 4)).tokens == len(PROMPT)
+
+
+def test_a_forked_child_neither_ends_its_parents_leases_nor_keeps_them(sidecar):
+    with engine_process(sidecar.socket, "worker") as engine:
+        tell(engine, "transfer")
+        eventually(lambda: sidecar.figure("pool_leased_bytes") == 8 * RECORD_BYTES)
+        tell(engine, "fork and close")
+        assert engine.stdout.readline() == "forked\n"
+        tell(engine, "resume")
+        assert engine.stdout.readline() == "right\n"
+        tell(engine, "transfer")
+        eventually(lambda: sidecar.figure("pool_leased_bytes") == 8 * RECORD_BYTES)
+        tell(engine, "fork")
+        assert engine.stdout.readline() == "forked\n"
+        engine.kill()
+        eventually(lambda: sidecar.figure("pool_leased_bytes") == 0 and not sidecar.status()["engines"])
+        tell(engine, "child?")
+        assert engine.stdout.readline() == "alive\n"
+
+
+def test_in_server_mode_a_dead_engines_store_is_dropped_and_its_memory_unmapped(
+    open_sidecar, open_rig, cpu, folder, late_copy
+):
+    sidecar = open_sidecar()
+    with engine_process(folder / "socket", "server") as engine:
+        mapped, (held, go) = memory_files(os.getpid()), late_copy()
+        tell(engine, "store")
+        assert held.wait(WAIT_S)
+    eventually(lambda: not sidecar.state.engines)
+    assert sidecar.state.store.pool.pinned_bytes == 4 * RECORD_BYTES, "the sidecar's own copy is yet to come"
+    go.set()
+    eventually(lambda: sidecar.state.store.pool.pinned_bytes == 0 and memory_files(os.getpid()) < mapped)
+    rig = open_rig(cpu, server=folder / "socket")
+    assert (rig.shard.lookup(tokens_of(1, 4)), rig.shard.lookup(tokens_of(2, 4))) == (len(PROMPT), 0)
+    assert rig.store(tokens_of(2, 4)).tokens == len(PROMPT)
+
+
+def test_a_dead_engines_leases_are_freed(sidecar, open_rig, cpu):
+    with engine_process(sidecar.socket, "worker") as engine:
+        tell(engine, "transfer")
+        eventually(lambda: sidecar.figure("pool_leased_bytes") == 8 * RECORD_BYTES)
     eventually(lambda: sidecar.figure("pool_leased_bytes") == 0 and not sidecar.status()["engines"])
-    if mode == "server":
-        eventually(lambda: memory_files(sidecar.process.pid) == held - 1)
     rig = open_rig(cpu, server=sidecar.socket)
     assert (rig.shard.lookup(tokens_of(1, 4)), rig.shard.lookup(tokens_of(2, 4))) == (len(PROMPT), 0)
     assert rig.store(tokens_of(2, 4)).tokens == len(PROMPT)

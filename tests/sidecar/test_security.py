@@ -59,7 +59,7 @@ def test_a_pickle_is_only_malformed_bytes_on_the_socket_and_in_a_tier(open_sidec
     for record in records_in(folder):
         record.write_bytes(data.ljust(RECORD_BYTES, b"\0"))
     assert rig.restore(PROMPT).failure == "corrupt"
-    assert sidecar.common.storage.figures()["corrupt_records.disk"]
+    assert sidecar.state.store.figures()["corrupt_records.disk"]
     assert rig.store(tokens_of(2, 1)).tokens == rig.restore(tokens_of(2, 1)).tokens > 0
     assert not marker.exists()
     pickle.loads(data)

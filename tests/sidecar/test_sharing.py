@@ -1,21 +1,24 @@
 """Engines that share a sidecar, in both transfer modes."""
 
+import dataclasses
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
-from kvhal import Cache, SetupError
+from kvhal import Cache, Group, SetupError
 from kvhal.config import load_settings
 from kvhal.engine.transfer import Transfer
-from kvhal.hal import Copier, DeviceError, Direction
+from kvhal.hal import Capability, Copier, DeviceError, Direction, Feature, State
 from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Layers, eventually, records_in, tokens_of
 
 PROMPT = tokens_of(1, 4)
+MODES = ("worker", "server")
 GROUPS = (Layers(), Layers(count=3, block_tokens=8, token_bytes=80, window_tokens=20))
 
 
@@ -31,7 +34,7 @@ def join(request, open_rig, folder, cpu):
 
 
 def idle(sidecar):
-    eventually(lambda: sidecar.common.storage.pool.leased_bytes == 0)
+    eventually(lambda: sidecar.state.store.pool.pinned_bytes == 0)
 
 
 def test_one_engine_hits_what_another_stored_and_outlives_it(open_sidecar, join):
@@ -50,7 +53,7 @@ def test_replicated_ranks_keep_one_copy(open_sidecar, join):
     sidecar, ranks = open_sidecar(), [join(shard="all") for _ in range(4)]
     futures = [rank.shard.store(PROMPT, rank.compute(PROMPT)) for rank in ranks]
     assert [future.result().failure for future in futures] == [None] * 4
-    assert sidecar.common.storage.pool.used_bytes == 4 * RECORD_BYTES
+    assert sidecar.state.store.pool.used_bytes == 4 * RECORD_BYTES
     assert [rank.restore(PROMPT).tokens for rank in ranks] == [len(PROMPT)] * 4
 
 
@@ -88,6 +91,51 @@ def test_memory_still_hits_while_the_sidecars_disk_hangs(open_sidecar, join, fol
         answer.set()
 
 
+def test_a_hit_in_memory_is_not_lost_to_a_dead_tier_however_long_the_time_outs(
+    open_sidecar, join, folder, monkeypatch
+):
+    sidecar, over = open_sidecar(disk_path=folder, timeout="3600s"), threading.Event()
+    rig, short = join(timeout="3600s"), tokens_of(1, 2)
+    rig.store(short)
+    for name in ("contains", "read", "write", "touch"):
+        monkeypatch.setattr(DiskTier, name, lambda *_: over.wait() and 1 / 0)
+    try:
+        assert rig.shard.lookup(PROMPT) == len(short)  # One question names two keys in memory and two not.
+        assert rig.restore(PROMPT).tokens_by_tier == {"memory": len(short)}
+        assert (sidecar.state.store.figures()["tier_healthy.disk"], rig.count("tier_healthy.sidecar")) == (
+            0,
+            1,
+        )
+    finally:
+        over.set()
+
+
+def test_a_busy_tier_is_not_given_up_on_by_an_impatient_engine(
+    open_sidecar, open_rig, cpu, folder, monkeypatch
+):
+    """Each step outlasts the engine's `timeout` and its margin, and the tier answers its probes meanwhile."""
+
+    def slowed(method, seconds):
+        def call(*given):
+            if threading.current_thread().name != "kvhal-disk-probe":
+                time.sleep(seconds)
+            return method(*given)
+
+        return call
+
+    sidecar = open_sidecar(memory_size=f"{2 * RECORD_BYTES}B", disk_path=folder, timeout="60s")
+    rigs = [open_rig(cpu, server=folder / "socket", transfer_mode=mode, timeout="400ms") for mode in MODES]
+    for name, seconds in (("contains", 2), ("read", 1), ("write", 0.5)):
+        monkeypatch.setattr(DiskTier, name, slowed(getattr(DiskTier, name), seconds))
+    for name, rig in enumerate(rigs):
+        assert rig.store(prompt := tokens_of(name, 4)).tokens == len(prompt)
+        assert sidecar.state.store.flush()
+        sidecar.state.store.clear_memory(lambda _: True)
+        assert rig.shard.lookup(prompt) == len(prompt)
+        assert rig.restore(prompt).tokens_by_tier == {"disk": len(prompt)}
+        assert rig.count("tier_errors.sidecar") == 0
+
+
 def test_a_store_does_not_wait_for_a_tier_whose_last_write_failed(open_sidecar, join, folder, monkeypatch):
     """A client of a dead store fails each write only at its time-out. Here the second never ends."""
     open_sidecar(memory_size=f"{16 * RECORD_BYTES}B", disk_path=folder, timeout="600s")
@@ -108,30 +156,37 @@ def test_a_sidecar_that_is_closing_gives_away_no_slot_that_a_restore_is_reading(
     open_sidecar, open_rig, cpu, folder, monkeypatch
 ):
     sidecar = open_sidecar(memory_size=f"{RECORD_BYTES}B", disk_path=folder)
-    pool, first, second = sidecar.common.storage.pool, tokens_of(1, 1), tokens_of(2, 1)
+    pool, first, second = sidecar.state.store.pool, tokens_of(1, 1), tokens_of(2, 1)
     reader, rival = (open_rig(cpu, server=folder / "socket") for _ in range(2))
     for prompt in (second, first):
         assert reader.store(prompt).tokens == CHUNK
         assert reader.cache.flush()
-    launch, reserve, waiting = Transfer._launch, pool.reserve, threading.Event()
+    launch, allocate, waiting = Transfer._launch, pool.allocate, threading.Event()
 
     def close_before_the_copy(*arguments):
         """The rival waits for the pool's one slot, to read its own record into it."""
         monkeypatch.setattr(Transfer, "_launch", launch)
-        monkeypatch.setattr(pool, "reserve", lambda *given, **more: waiting.set() or reserve(*given, **more))
+        monkeypatch.setattr(
+            pool, "allocate", lambda *given, **more: waiting.set() or allocate(*given, **more)
+        )
         future = rival.shard.restore(second, rival.allocate(second))
         assert waiting.wait(WAIT_S)
-        with sidecar._undo.pop_all():  # The tiers stay open, as they do while their last writes are made.
+        with (
+            sidecar._resources.pop_all()
+        ):  # The tiers stay open, as they do while their last writes are made.
             sidecar.close()
-            wait([future], 1)
+            assert future.result(WAIT_S).tokens == 0
         launch(*arguments)
 
     monkeypatch.setattr(Transfer, "_launch", close_before_the_copy)
-    assert reader.restore(first).tokens == CHUNK
+    reader.wipe()
+    result = reader.shard.restore(first, tables := reader.allocate(first)).result(WAIT_S)
+    assert (result.tokens, result.failure) == (0, "tier_error"), "its lease cannot be proven"
+    assert reader.holds([(first, tables, dataclasses.replace(result, tokens=CHUNK))])
 
 
 def test_a_flush_does_not_wait_for_what_others_store_later(open_sidecar, join, folder):
-    (tier,), rig = open_sidecar(disk_path=folder).common.storage.tiers, join()
+    (tier,), rig = open_sidecar(disk_path=folder).state.store.tiers, join()
     enough = threading.Event()
 
     def stay_busy():
@@ -170,7 +225,7 @@ def test_a_later_sidecar_that_cannot_open_the_kv_is_not_called_healthy(
     open_sidecar, open_rig, cpu, folder, caplog
 ):
     rig = open_rig(cpu, server=folder / "socket", transfer_mode="server")
-    with mock.patch("kvhal.sidecar.shares.Opener.open", side_effect=ValueError("another namespace")):
+    with mock.patch("kvhal.engine.delegate.Opener.open", side_effect=ValueError("another namespace")):
         open_sidecar()
         eventually(lambda: "cannot open the KV memory (another namespace)" in caplog.text)
         assert (rig.store(PROMPT).failure, rig.count("tier_healthy.sidecar")) == ("tier_error", 0)
@@ -180,7 +235,8 @@ def test_a_later_sidecar_that_cannot_open_the_kv_is_not_called_healthy(
 
 def test_memory_that_cannot_be_exported_is_refused_with_the_remedy(open_rig, cpu, folder):
     with (
-        mock.patch("kvhal.sidecar.shares.export", side_effect=DeviceError("not one allocation")),
+        mock.patch("kvhal.engine.exports.make_exportable"),
+        mock.patch.object(cpu, "export_memory", side_effect=DeviceError("not one allocation")),
         pytest.raises(SetupError, match="expandable segments, or set transfer_mode to worker"),
     ):
         open_rig(cpu, server=folder / "socket", transfer_mode="server")
@@ -234,3 +290,39 @@ def test_in_server_mode_restores_have_high_priority_and_stores_do_not(
     prompt = tokens_of(1, 2)
     assert rig.store(prompt).tokens == rig.restore(prompt).tokens == len(prompt)
     assert seen == {(Direction.TO_HOST, False), (Direction.TO_DEVICE, True)}
+
+
+def test_a_shard_still_works_after_server_mode_has_moved_its_tensors(open_sidecar, open_rig, cpu, folder):
+    open_sidecar()
+    rig = open_rig(cpu)
+    rig.store(PROMPT)
+    address, group = rig.memory.data_ptr(), Group([rig.memory[:4096].view(8, 4, -1)], 4)
+    with Cache(cpu, server=folder / "socket", transfer_mode="server") as other:
+        other.attach(group, model="another")
+        assert rig.memory.data_ptr() != address
+        assert rig.restore(PROMPT).tokens == rig.store(tokens_of(2, 4)).tokens == len(PROMPT)
+        assert rig.restore(tokens_of(2, 4)).tokens == len(PROMPT)
+
+
+def test_server_mode_does_not_move_tensors_under_another_caches_copy(open_rig, cpu, folder, late_copy):
+    rig = open_rig(cpu)
+    group, (held, go) = Group([rig.memory[:4096].view(8, 4, -1)], 4), late_copy()
+    storing = rig.shard.store(PROMPT, rig.compute(PROMPT))
+    assert held.wait(WAIT_S)
+    with Cache(cpu, server=folder / "socket", transfer_mode="server") as other:
+        with pytest.raises(SetupError, match="another cache is copying them"):
+            other.attach(group, model="another")
+        go.set()
+        assert storing.result(WAIT_S).tokens == len(PROMPT)
+        other.attach(group, model="another")
+    assert rig.restore(PROMPT).tokens == len(PROMPT)
+
+
+def test_server_mode_needs_no_events_between_processes(open_sidecar, open_rig, cpu, folder, monkeypatch):
+    capability, absent = cpu.capability, Capability(State.ABSENT, "an old driver")
+    monkeypatch.setattr(
+        cpu, "capability", lambda one: absent if one is Feature.EVENT_IPC else capability(one)
+    )
+    open_sidecar()
+    rig = open_rig(cpu, server=folder / "socket", transfer_mode="server")
+    assert rig.store(PROMPT).tokens == rig.restore(PROMPT).tokens == len(PROMPT)

@@ -15,15 +15,27 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvhal import SetupError
 from kvhal.cli import main
+from kvhal.format.space import KeySpace
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar.link import Link
+from kvhal.sidecar.connection import Connection
 from kvhal.sidecar.http import StatusServer
-from kvhal.sidecar.wire import ProtocolError, Wire, encode
+from kvhal.sidecar.wire import LARGEST_MESSAGE_BYTES, ProtocolError, Wire, encode
+from kvhal.store.interface import MOST_RECORDS, Batch
 from tests.engine.rig import WAIT_S, eventually, tokens_of
 
 PROMPT = tokens_of(1, 4)
-HELLO = encode(p.Hello(p.VERSION))
-BEGIN = encode(p.Begin([p.SpaceFields(bytes(16), b"{}", 16, 4, None, 64)], [bytes(32), b"1" * 32], 1 << 60))
+HELLO = p.Hello(p.VERSION)
+SPACE = KeySpace(bytes(16), b"{}", 16, 4, None, 64)
+
+
+def opening(records=((0, 0),), spaces=1, chunks=2, space=SPACE):
+    return p.Open(
+        Batch([space] * spaces, [chunk.to_bytes(32, "big") for chunk in range(chunks)], records), True
+    )
+
+
+def connect(folder):
+    return Connection(str(folder / "socket"), WAIT_S)
 
 
 def test_only_the_owner_or_the_named_group_can_open_the_socket(open_sidecar, folder):
@@ -39,7 +51,7 @@ def test_it_takes_neither_a_living_sidecars_socket_nor_another_file(open_sidecar
     with contextlib.closing(open_sidecar()):
         with pytest.raises(SetupError, match="a sidecar already serves"):
             open_sidecar()
-        Link(folder / "socket", WAIT_S).close()
+        connect(folder).close()
     (folder / "socket").write_text("mine")
     with pytest.raises(SetupError, match="is not a socket"):
         open_sidecar()
@@ -47,52 +59,65 @@ def test_it_takes_neither_a_living_sidecars_socket_nor_another_file(open_sidecar
 
 
 @pytest.mark.parametrize(
-    ("data", "reason"),
+    ("requests", "reason"),
     [
-        (encode(p.Hello(p.VERSION + 1)), "install the same release"),
-        (encode(p.Flush()), "opens with one Hello"),
-        (HELLO + HELLO, "opens with one Hello"),
-        (struct.pack("<I", p.LARGEST_MESSAGE_BYTES + 1), "over the limit"),
-        (HELLO + struct.pack("<I", 3) + b"\x80\x04.", "malformed"),
-        (HELLO + encode(p.Lease([(0, 0)])), "out of turn"),
-        (HELLO + BEGIN + encode(p.Lease([(0, 2)])), "not valid here"),
-        (HELLO + BEGIN + encode(p.Publish([(0, 0)], None)), "not valid here"),
-        (HELLO + BEGIN + encode(p.Reserve([(0, 0), (0, 0)], 1 << 20, 0)), "already held"),
-        (HELLO + BEGIN + encode(p.Fetch((0, 0), float("nan"))), "malformed"),
+        ([p.Hello(p.VERSION + 1)], "upgrade kvhal for the sidecar"),
+        ([p.Flush()], "opens with one Hello"),
+        ([HELLO, HELLO], "out of turn"),
+        ([struct.pack("<I", LARGEST_MESSAGE_BYTES + 1)], "over the limit"),
+        ([HELLO, struct.pack("<I", 3) + b"\x80\x04."], "malformed"),
+        ([HELLO, p.Next()], "out of turn"),
+        ([HELLO, opening([(0, 2)])], "not valid here"),
+        ([HELLO, opening([(1, 0)])], "not valid here"),
+        ([HELLO, opening(), p.Commit(1)], "not valid here"),
+        ([HELLO, opening(), p.Release(0), p.Release(0)], "not valid here"),
+        ([HELLO, opening(), opening()], "not allowed at this point"),
+        ([HELLO, opening(), p.Next()], "not allowed at this point"),  # It would get round the client's quota.
+        ([HELLO, opening([(0, -1)])], "malformed"),
+        ([HELLO, opening(spaces=0)], "malformed"),
+        ([HELLO, opening(chunks=MOST_RECORDS + 1)], "raise chunk_tokens"),
+        ([HELLO, opening(spaces=513, chunks=256)], "raise chunk_tokens"),
+        ([HELLO, p.Locate([bytes(48)] * (p.MOST_KEYS + 1))], "malformed"),
+        ([HELLO, p.Ping({str(name): 1 for name in range(257)})], "malformed"),
+        ([HELLO, p.Run(0, b"")], "not valid here"),
     ],
 )
-def test_a_bad_request_is_refused_and_service_goes_on(open_sidecar, open_rig, cpu, folder, data, reason):
+def test_a_bad_request_is_refused_and_service_goes_on(open_sidecar, open_rig, cpu, folder, requests, reason):
     sidecar, rig = open_sidecar(), open_rig(cpu, server=folder / "socket")
     rig.store(PROMPT)
-    with socket.socket(socket.AF_UNIX) as connection:
+    lifeline, theirs = socket.socketpair()
+    with socket.socket(socket.AF_UNIX) as connection, lifeline, theirs:
         connection.connect(str(folder / "socket"))
-        connection.sendall(data)
+        first, *rest = (one if isinstance(one, bytes) else encode(one) for one in requests)
+        socket.send_fds(connection, [first], [theirs.fileno()])
+        if rest:
+            connection.sendall(b"".join(rest))
         wire = Wire(connection, msgspec.msgpack.Decoder(p.Reply))
         while not isinstance(reply := wire.receive(WAIT_S), p.Refusal):
             pass
         assert reason in reply.reason
-    eventually(lambda: sidecar.common.storage.pool.leased_bytes == 0)
+    eventually(lambda: sidecar.state.store.pool.pinned_bytes == 0)
     assert rig.restore(PROMPT).tokens == len(PROMPT)
 
 
 def test_connections_past_the_limit_are_refused_until_one_ends(open_sidecar, folder, monkeypatch):
     monkeypatch.setattr(p, "MOST_CONNECTIONS", 2)
     sidecar = open_sidecar()
-    links = [Link(folder / "socket", WAIT_S) for _ in range(2)]
+    connections = [connect(folder) for _ in range(2)]
     with pytest.raises(ProtocolError, match="limit of 2 connections"):
-        Link(folder / "socket", WAIT_S)
-    for link in links:
-        link.close()
+        connect(folder)
+    for connection in connections:
+        connection.close()
     eventually(lambda: sidecar.connections == 0)
-    Link(folder / "socket", WAIT_S).close()
+    connect(folder).close()
 
 
 def test_a_sidecar_that_cannot_start_a_thread_says_so_and_goes_on(open_sidecar, folder):
     open_sidecar()
     at_its_limit = mock.patch("threading.Thread.start", side_effect=RuntimeError)
-    with at_its_limit, pytest.raises(ProtocolError, match="cannot start another thread"):
-        Link(folder / "socket", WAIT_S)
-    Link(folder / "socket", WAIT_S).close()
+    with at_its_limit, pytest.raises(ProtocolError, match=r"cannot start the thread.*raise ulimit -u"):
+        connect(folder)
+    connect(folder).close()
 
 
 def test_the_status_port_reports_and_changes_nothing(open_sidecar, open_rig, cpu, folder):
