@@ -34,15 +34,8 @@ def prefer(mapping: mmap.mmap, node: int) -> None:
         mask = (ctypes.c_uint64 * words)(*[0] * (words - 1), 1 << node % 64)
         address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         # Linux reads one bit fewer than the mask is said to have.
-        arguments = (
-            number,
-            address,
-            len(mapping),
-            _MPOL_PREFERRED,
-            ctypes.addressof(mask),
-            64 * words + 1,
-            0,
-        )
+        nodes = (ctypes.addressof(mask), 64 * words + 1)
+        arguments = (number, address, len(mapping), _MPOL_PREFERRED, *nodes, 0)
         if not ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_ulong, arguments)):
             return
         cause = f"mbind: {os.strerror(ctypes.get_errno())}; a container needs CAP_SYS_NICE and that node"

@@ -19,6 +19,7 @@ from kvhal.conformance.assertions import CheckError
 from kvhal.conformance.peer import Peer
 from kvhal.hal import Device, DeviceError, Feature, HostMemory, Stream
 from kvhal.hal.tuning import best_seconds
+from kvhal.workers import Workers
 
 T = TypeVar("T")
 
@@ -141,13 +142,5 @@ def check(*needs: Feature, probed: bool = False) -> Callable[[Callable[[Context]
 
 def in_thread(work: Callable[[], T]) -> "Future[T]":
     """Unlike an executor's, this thread does not keep the process alive if a driver call never returns."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:  # noqa: BLE001 - it is raised in the thread that asks for the result
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="kvhal-check", daemon=True).start()
-    return future
+    with contextlib.closing(Workers("kvhal-check", 1)) as workers:
+        return workers.submit(work)

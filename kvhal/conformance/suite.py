@@ -3,11 +3,10 @@
 import concurrent.futures
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from types import ModuleType
-from typing import ClassVar
 
 from kvhal.conformance import copies, errors, events, hashing, ipc, memory, streams
 from kvhal.conformance.assertions import CheckError, Skip, describe
@@ -32,17 +31,11 @@ class Case:
 
     check: Check
     kernel: str | None = None
-    loader: ClassVar[KernelLoader[BaseKernel]] = COPY_KERNELS
+    loader: KernelLoader[BaseKernel] = field(default=COPY_KERNELS, repr=False)
 
     @property
     def name(self) -> str:
         return self.check.name if self.kernel is None else f"{self.check.name}[{self.kernel}]"
-
-
-class HashCase(Case):
-    """A check of the hash kernel of that name."""
-
-    loader = HASH_KERNELS
 
 
 @dataclass(frozen=True)
@@ -63,7 +56,7 @@ def cases(kernel: str | None = None) -> list[Case]:
 def hash_cases(kernel: str | None = None) -> list[Case]:
     """The checks of the hash kernel of that name, if there is one, or of every installed one."""
     kernels = [name for name in HASH_KERNELS.names() if kernel in (None, name)]
-    return [HashCase(check, name) for name in kernels for check in _checks_in(hashing)]
+    return [Case(check, name, HASH_KERNELS) for name in kernels for check in _checks_in(hashing)]
 
 
 def _checks_in(*modules: ModuleType) -> list[Check]:
@@ -104,9 +97,8 @@ class Suite(AbstractContextManager["Suite"]):
             try:
                 step()
             except Exception as error:  # noqa: BLE001 - whatever a backend raises is this case's result
-                faults.append(
-                    (Outcome.SKIPPED if isinstance(error, Skip) else Outcome.FAILED, describe(error))
-                )
+                outcome = Outcome.SKIPPED if isinstance(error, Skip) else Outcome.FAILED
+                faults.append((outcome, describe(error)))
         return faults[0] if faults else (Outcome.PASSED, "")
 
 

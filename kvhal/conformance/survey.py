@@ -1,38 +1,23 @@
 """What `kvhal probe` reports: the state of each platform, found by running a few of the checks."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kvhal.conformance.assertions import describe
 from kvhal.conformance.check import Context
 from kvhal.conformance.suite import Case, Outcome, Suite, cases, hash_cases
-from kvhal.hal import (
-    Copier,
-    CopyPlan,
-    Device,
-    DeviceInfo,
-    Direction,
-    Evidence,
-    Feature,
-    HalError,
-    Pages,
-    PageTable,
-    State,
-    UnavailableError,
-    load_kernel,
-    open_device,
-    platforms,
-)
-from kvhal.hal.copier import AUTO
+from kvhal.hal import CopyPlan, Device, DeviceInfo, HalError, UnavailableError, open_device, platforms
+from kvhal.hal.capability import Evidence, Feature, State
+from kvhal.hal.copier import AUTO, Copier
 from kvhal.hal.kernel import BaseKernel
-from kvhal.hal.loader import COPY_KERNELS, HASH_KERNELS, KernelLoader
-from kvhal.hal.tuning import best_seconds
+from kvhal.hal.loader import COPY_KERNELS, HASH_KERNELS, KernelLoader, load_kernel
+from kvhal.hal.tuning import best_seconds, typical_plans
 
 _TIMEOUT_S = 30.0
-# The plan that is timed, and that `auto` is asked about: 64 MiB in runs of 32 KiB, in scattered blocks.
-_PAGES, _BLOCKS, _RUN_BYTES = 32, 64, 32 << 10
+# The plan that is timed, and that `auto` is asked about.
+_PLAN_BYTES, _RUN_BYTES = 64 << 20, 32 << 10
 
 
 @dataclass
@@ -133,10 +118,8 @@ def _try(suite: Suite, some: Iterable[Case], note: str = "") -> Status:
 
 def _time_copies(ctx: Context, found: Platform) -> None:
     gather, scatter = plans = _typical_plans(ctx)
-    try:
+    with suppress(HalError):  # Each kernel's own status says why.
         found.auto_kernel = _kernel_for(ctx.device, AUTO, plans)
-    except HalError:
-        found.auto_kernel = None  # Each kernel's own status says why.
     if not ctx.device.info.physical:
         return
     stream, memory, host = ctx.stream(), gather.table.pages[0].memory, gather.host.tensor
@@ -158,14 +141,8 @@ def _time_copies(ctx: Context, found: Platform) -> None:
             measure(status, partial(kernel.launch, gather, stream), partial(kernel.launch, scatter, stream))
 
 
-def _typical_plans(ctx: Context) -> tuple[CopyPlan, CopyPlan]:
-    layer_bytes = _BLOCKS * _RUN_BYTES
-    memory, host = ctx.device.allocate(_PAGES * layer_bytes), ctx.blank_host(_PAGES * layer_bytes)
-    table = PageTable(
-        Pages(memory, layer * layer_bytes, _BLOCKS, _RUN_BYTES, _RUN_BYTES) for layer in range(_PAGES)
-    )
-    ids = ctx.random.sample(range(_BLOCKS), _BLOCKS)
-    return CopyPlan(Direction.TO_HOST, table, ids, host), CopyPlan(Direction.TO_DEVICE, table, ids, host)
+def _typical_plans(ctx: Context) -> list[CopyPlan]:
+    return typical_plans(ctx.device.allocate(_PLAN_BYTES), ctx.blank_host(_PLAN_BYTES), _RUN_BYTES)
 
 
 def _kernel_for(device: Device, transfer: str, plans: Iterable[CopyPlan]) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
-from types import TracebackType
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from kvhal.config import Settings, load_settings
@@ -20,7 +20,7 @@ from kvhal.hal import Device, open_device
 _LONGEST_LAYOUT = 80
 
 
-class Cache:
+class Cache(AbstractContextManager["Cache"]):
     """`settings` are those of docs/settings.md, and win over the file and the environment."""
 
     def __init__(self, device: Device | None = None, **settings: object) -> None:
@@ -104,12 +104,7 @@ class Cache:
         """Finish what was started, flush, and let go of the memory and the threads."""
         self.executor.close()
 
-    def __enter__(self) -> "Cache":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
 

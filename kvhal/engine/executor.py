@@ -183,15 +183,9 @@ class Executor:
                 assert self.delegator is not None
                 return self.delegator.run(attachment, job, after, hurry, self._note_progress)
             stream, batch = self._stream(urgent=hurry is None), job.batch(attachment.spaces)
+            progress, overdue_s = self._note_progress, self.settings.timeout
             transfer = Transfer(
-                job,
-                attachment.tables,
-                self._copier,
-                stream,
-                self.host,
-                after,
-                self._note_progress,
-                self.settings.timeout,
+                job, attachment.tables, self._copier, stream, self.host, after, progress, overdue_s
             )
             if hurry is None:
                 return transfer.restore(self.store.read(batch))

@@ -1,6 +1,8 @@
 """One rank's KV memory, attached to a cache: look up, store, restore."""
 
+import contextlib
 import logging
+import operator
 import threading
 import time
 from collections import Counter
@@ -173,39 +175,32 @@ class Shard:
         return chunk_hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt), self.chunk_tokens)
 
     def _checked(self, block_ids: BlockIds) -> list[list[int]]:
-        given: list[Any] = list(_plain(block_ids))
-        if not _all_ints(given):
-            given = [_plain(table) for table in given]
-        if _all_ints(given) or all(isinstance(block, Integral) for block in given):
+        given = list(_plain(block_ids))
+        if not given or not isinstance(_plain(given[0]), Sequence):
             given = [given]
         if len(given) != len(self.spaces):
             raise ValueError(
                 f"there are {len(given)} block tables for {len(self.spaces)} groups; give one each"
             )
-        tables = []
-        for group, table in enumerate(given):
-            blocks = self._attachment.tables[group].blocks
-            ids = list(table) if isinstance(table, Sequence) else [table]
-            if _all_ints(ids) and SKIP <= min(ids, default=SKIP) <= max(ids, default=SKIP) < blocks:
-                tables.append(ids)
-                continue
-            if bad := [
-                block for block in ids if not (isinstance(block, Integral) and SKIP <= int(block) < blocks)
-            ]:
-                raise ValueError(
-                    f"group {group} has no block {bad[0]!r}; give a list of ids from 0 to {blocks - 1}"
-                )
-            tables.append([int(block) for block in ids])
-        return tables
+        tables = self._attachment.tables
+        return [_whole_numbers(group, _plain(ids), tables[group].blocks) for group, ids in enumerate(given)]
 
 
 def _plain(ids: Any) -> Any:
     return ids.tolist() if isinstance(ids, torch.Tensor) else ids
 
 
-def _all_ints(values: list[Any]) -> bool:
-    """The usual case, found many times faster than by asking of each whether it is a whole number."""
-    return set(map(type, values)) <= {int}
+def _whole_numbers(group: int, table: Any, blocks: int) -> list[int]:
+    """A group's block ids, which may be of any integer type."""
+    entries = table if isinstance(table, Sequence) else [table]
+    with contextlib.suppress(TypeError):
+        ids = list(map(operator.index, entries))
+        if SKIP <= min(ids, default=SKIP) <= max(ids, default=SKIP) < blocks:
+            return ids
+    bad = next(
+        one for one in map(_plain, entries) if not isinstance(one, Integral) or not SKIP <= int(one) < blocks
+    )
+    raise ValueError(f"group {group} has no block {bad!r}; give a list of ids from 0 to {blocks - 1}")
 
 
 def _figures(result: Result) -> str:

@@ -5,6 +5,7 @@ import logging
 import math
 import mmap
 import os
+from contextlib import AbstractContextManager
 from functools import partial
 from time import time_ns
 from typing import Annotated
@@ -49,7 +50,7 @@ class _Layout(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-class TensorStore:
+class TensorStore(AbstractContextManager["TensorStore"]):
     """`settings` are those of docs/settings.md. Any thread may call any method."""
 
     def __init__(self, device: Device | None = None, **settings: object) -> None:
@@ -85,11 +86,8 @@ class TensorStore:
                 log.warning("Could not read tensor %r from the %s tier: %s", name, tier.name, error)
                 continue
             if tier.writable and not tier.writer.unfinished:  # No number of gets holds up a put.
-                tier.writer.submit(
-                    partial(
-                        tier.call, "touch", [key], partial(tier.tier.touch, [(key, Recency(time_ns(), 0))])
-                    )
-                )
+                touch = partial(tier.tier.touch, [(key, Recency(time_ns(), 0))])
+                tier.writer.submit(partial(tier.call, "touch", [key], touch))
             return self._upload(layout, data)
         return None
 
@@ -101,9 +99,6 @@ class TensorStore:
         self._closed = True
         for tier in self._tiers if os.getpid() == self._process else ():
             tier.close()
-
-    def __enter__(self) -> "TensorStore":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -13,17 +13,8 @@ from dataclasses import dataclass, field
 from kvhal.engine.moves import Job
 from kvhal.format.record import HEADER_BYTES
 from kvhal.format.space import KeySpace
-from kvhal.hal import (
-    Copier,
-    CopyPlan,
-    Direction,
-    Event,
-    HalError,
-    HostMemory,
-    PageTable,
-    Stream,
-    WaitTimeoutError,
-)
+from kvhal.hal import Copier, CopyPlan, Direction, Event, HostMemory, PageTable, Stream
+from kvhal.hal.errors import HalError, WaitTimeoutError
 from kvhal.store.interface import MEMORY, Lease, Leases, StoreError
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,10 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 from kvhal.hal.device import Device, Stream
+from kvhal.hal.host import HostMemory
 from kvhal.hal.kernel import Kernel
 from kvhal.hal.pages import Pages, PageTable
 from kvhal.hal.plan import CopyPlan, Direction
@@ -32,19 +35,14 @@ def measure(device: Device, kernels: Sequence[Kernel]) -> Timings:
     with device.create_stream() as stream:
         stream.wait(device.current_stream().record())  # The memory may have been the model's until now.
         for run_bytes in RUN_BYTES:
-            blocks = _LAYER_BYTES // run_bytes
-            starts = range(0, _LAYERS * _LAYER_BYTES, _LAYER_BYTES)
-            table = PageTable(Pages(memory, start, blocks, run_bytes, run_bytes) for start in starts)
-            ids = range(blocks)[::-1]  # No run continues the one before it.
-            for direction in Direction:
-                plan, taken = CopyPlan(direction, table, ids, host), dict[str, float]()
+            for plan in typical_plans(memory, host, run_bytes):
+                taken = timings[plan.direction, run_bytes] = {}
                 for kernel in [kernel for kernel in sound if kernel.refusal(plan) is None]:
                     try:
                         taken[kernel.name] = _seconds(kernel, plan, stream)
                     except Exception as error:  # noqa: BLE001 - the other kernels may still do
                         log.warning("The %s kernel failed while it was timed: %s", kernel.name, error)
                         sound.remove(kernel)
-                timings[direction, run_bytes] = taken
     names = {kernel.name for kernel in sound}
     return {case: {name: taken[name] for name in names & set(taken)} for case, taken in timings.items()}
 
@@ -56,6 +54,14 @@ def ranked(kernels: Sequence[Kernel], timings: Timings, plan: CopyPlan) -> list[
     taken = timings.get((plan.direction, nearest), {})
     tie = _TIE * min(taken.values(), default=0)
     return sorted(kernels, key=lambda kernel: max(tie, taken.get(kernel.name, math.inf)))
+
+
+def typical_plans(memory: torch.Tensor, host: HostMemory, run_bytes: int) -> list[CopyPlan]:
+    """A gather and a scatter of all of `memory`, as a model's layers. No run continues the one before it."""
+    blocks = memory.nbytes // _LAYERS // run_bytes
+    starts = range(0, memory.nbytes, blocks * run_bytes)
+    table = PageTable(Pages(memory, start, blocks, run_bytes, run_bytes) for start in starts)
+    return [CopyPlan(direction, table, range(blocks)[::-1], host) for direction in Direction]
 
 
 def _seconds(kernel: Kernel, plan: CopyPlan, stream: Stream) -> float:
