@@ -12,7 +12,7 @@ from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import LMCACHE_MODES, Engine, Rig, kvhal_connector
 from kvhal.admin.verify.client import Completion
 from kvhal.admin.verify.figures import Span
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 
 USERS, TURNS, ROUNDS = 8, 4, 3
 TEXT_TOKENS, TURN_TOKENS, NEW_TOKENS = 4096, range(32, 128), 4

@@ -29,7 +29,7 @@ from benchmarks.servers import (
 from kvhal.admin.verify.answers import Step
 from kvhal.admin.verify.client import Completion
 from kvhal.admin.verify.figures import Span
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.format.record import record_bytes
 
 MODEL = SMOLLM2

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from benchmarks.row import Row, UnprovenError
-from kvhal.bench.kernels import contiguous_copy, copy_and_wait, time_interleaved
-from kvhal.bench.spread import Spread
+from kvhal.bench.kernels import contiguous_copy, copy_and_wait
+from kvhal.bench.timing import Spread, time_interleaved
 from kvhal.bench.workload import BLOCK_TOKENS, CHUNK_BLOCKS, LAYOUTS, Layout, Workload
 from kvhal.hal import Copier, Direction, Stream, open_device
 
@@ -105,7 +105,7 @@ def _checked(
         methods[name] = partial(
             copy_and_wait, Copier(stream.device, kernel), workload.plans[direction], stream
         )
-        if not workload.copies_rightly(methods[name], direction, stream):
+        if not workload.copies_correctly(methods[name], direction, stream):
             raise UnprovenError(f"the {kernel} kernel's {direction.value} gave wrong bytes")
     return methods
 
@@ -171,8 +171,8 @@ def _lmcache(workload: Workload, layout: Layout, stream: Stream) -> dict[str, Ca
 
 
 def _ratio(seconds: dict[str, list[float]], own: str, other: str) -> float:
-    return statistics.median(theirs / ours for theirs, ours in zip(seconds[other], seconds[own], strict=True))
+    return Spread.of_speedup(seconds[other], seconds[own]).median
 
 
 def _speeds(workload: Workload, seconds: dict[str, list[float]], *names: str) -> dict[str, Spread]:
-    return {name: Spread.of([workload.size_bytes / taken / 1e9 for taken in seconds[name]]) for name in names}
+    return {name: Spread.of_gb_per_s(workload.size_bytes, seconds[name]) for name in names}

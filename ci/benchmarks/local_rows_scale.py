@@ -19,8 +19,7 @@ import torch
 from benchmarks.local_rows_tiers import scratch_folder
 from benchmarks.row import Row, UnprovenError
 from kvhal import Cache, Group
-from kvhal.bench.kernels import time_interleaved
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread, time_interleaved
 from kvhal.config import Settings
 from kvhal.engine.lookup import find_hit
 from kvhal.format.keys import Prompt, chunk_hashes

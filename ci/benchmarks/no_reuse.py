@@ -12,7 +12,7 @@ from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import CHUNK_TOKENS, Engine, Model, Rig, kvhal_connector
 from kvhal.admin.verify.answers import Step
 from kvhal.admin.verify.figures import Span
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 
 FEWEST_ROUNDS = 200
 PRECISION = 0.007

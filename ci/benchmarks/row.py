@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 
 
 class Row(Struct, kw_only=True):

@@ -9,7 +9,7 @@ import msgspec
 from benchmarks.models import small_llama
 from benchmarks.row import Row
 from benchmarks.servers import VARIABLES, Rig
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.errors import SetupError
 
 REQUESTS = 256

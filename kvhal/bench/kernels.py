@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 import torch
 from msgspec import Struct
 
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread, time_interleaved
 from kvhal.bench.workload import LAYOUTS, TIMEOUT_S, Layout, Workload, require_measurable
 from kvhal.hal import (
     Copier,
@@ -33,7 +32,7 @@ class Result(Struct):
     size_bytes: int
     gb_per_s: Spread
     ratio: Spread
-    """To the limit in the same round."""
+    """Its speed over that of the contiguous copy in the same round."""
 
 
 class Report(Struct):
@@ -44,7 +43,7 @@ class Report(Struct):
     threads: int
     rounds: int
     kernels: dict[str, str]
-    """The state of each, with its variant or the reason."""
+    """Each kernel's state, with its variant or the reason."""
     results: list[Result] = []
     refusals: list[str] = []
     failures: list[str] = []
@@ -83,7 +82,7 @@ def _measure_layout(
             copy = partial(copy_and_wait, copier, plan, streams[0])
             case = f"{name}, {layout.name} {direction.value}"
             try:
-                if workload.copies_rightly(copy, direction, streams[0]):
+                if workload.copies_correctly(copy, direction, streams[0]):
                     methods[name] = copy
                 else:
                     report.failures.append(f"{case}: wrong bytes")
@@ -93,8 +92,8 @@ def _measure_layout(
                 report.failures.append(f"{case}: {error}")
         seconds = time_interleaved(methods, report.rounds)
         for name, times in seconds.items():
-            speeds = Spread.of([plan.size_bytes / taken / 1e9 for taken in times])
-            ratios = Spread.of([best / taken for best, taken in zip(seconds[limit_name], times, strict=True)])
+            speeds = Spread.of_gb_per_s(plan.size_bytes, times)
+            ratios = Spread.of_speedup(seconds[limit_name], times)
             report.results.append(Result(layout.name, direction, name, plan.size_bytes, speeds, ratios))
     workload.host.close()
 
@@ -126,19 +125,6 @@ def contiguous_copy(
             stream.synchronize(TIMEOUT_S)
 
     return "memcpy" if on_cpu else "pinned copy" if workload.host.pinned else "pageable copy", copy
-
-
-def time_interleaved(methods: dict[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
-    """After a warm-up round. Each round starts one method later, so that none is always first."""
-    seconds: dict[str, list[float]] = {name: [] for name in methods}
-    names = list(methods)
-    for _ in range(1 + rounds):
-        for name in names:
-            started = time.perf_counter()
-            methods[name]()
-            seconds[name].append(time.perf_counter() - started)
-        names.append(names.pop(0))
-    return {name: times[1:] for name, times in seconds.items()}
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.errors import SetupError
 
 _FORMATS = (".png", ".svg", ".pdf")

@@ -10,7 +10,7 @@ from msgspec import Struct
 from kvhal.admin.verify import trial
 from kvhal.admin.verify.client import Client
 from kvhal.admin.verify.verdicts import Outcome
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 
 # Less than any block, so that vLLM's own hit and kvhal's end at the same token.
 TAIL_TOKENS = 8

@@ -27,7 +27,7 @@ ATTENTION = "kvhal_bench"
 
 Ranking = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Logits [KV heads, queries, blocks] from scaled queries [KV heads, positions, heads each, size], keys
-[KV heads, blocks, tokens, size] and the rotation."""
+[KV heads, blocks, tokens, size] and the rotation's basis."""
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -60,12 +60,12 @@ def _recent(queries: torch.Tensor, keys: torch.Tensor, _: torch.Tensor) -> torch
     return torch.linspace(0, 1, keys.shape[1]).expand(*queries.flatten(1, 2).shape[:2], -1)
 
 
-def _hamming(queries: torch.Tensor, keys: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
-    return _peak((queries.mean(2, keepdim=True) @ turn).sign(), (keys @ turn).sign())
+def _hamming(queries: torch.Tensor, keys: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
+    return _peak((queries.mean(2, keepdim=True) @ basis).sign(), (keys @ basis).sign())
 
 
-def _exact_query(queries: torch.Tensor, keys: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
-    return _peak(queries @ turn, (keys @ turn).sign()) * (keys @ turn).abs().mean()
+def _exact_query(queries: torch.Tensor, keys: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
+    return _peak(queries @ basis, (keys @ basis).sign()) * (keys @ basis).abs().mean()
 
 
 def _bounds(queries: torch.Tensor, keys: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
@@ -105,7 +105,7 @@ def passages(tokenizer: Any, tokens: int, topics: Sequence[str] = TOPICS) -> lis
     return [torch.tensor(ids[: tokens + NEXT_TOKENS + 1]) for ids in found]
 
 
-class Reader:
+class ModelRunner:
     """Runs a Transformers model of the Llama kind with an attention function of the benchmark's."""
 
     def __init__(self, model: Any) -> None:
@@ -133,7 +133,7 @@ class Reader:
         self.run(tokens, 0, attend, keep=1)
         return layers
 
-    def follow(self, past: Layers, tokens: torch.Tensor, method: Method, kernel: HashKernel) -> Any:
+    def continue_from(self, past: Layers, tokens: torch.Tensor, method: Method, kernel: HashKernel) -> Any:
         start = past[0][0].shape[1]
         lengths = torch.arange(start + 1, start + len(tokens) + 1)
         causal = (torch.arange(start + len(tokens)) < lengths[:, None])[None, None]
@@ -148,10 +148,10 @@ class Reader:
 
 
 class _Masks:
-    """Each position is a request of its own, and all have one block table."""
+    """A method's attention masks. Each position is a request of its own, and all share one block table."""
 
     def __init__(self, policy: Policy, ranking: Ranking | None, lengths: torch.Tensor, kernel: HashKernel):
-        self._policy, self._ranking, self._turn = policy, ranking, rotation(policy.shape)
+        self._policy, self._ranking, self._rotation = policy, ranking, rotation(policy.shape)
         self._blocks = -(-int(lengths[-1]) // policy.shape.block_tokens)
         self._selector = Selector(policy, range(policy.shape.layers), self._blocks, kernel)
         tables = torch.arange(self._blocks, dtype=torch.int32).expand(len(lengths), -1)
@@ -164,13 +164,13 @@ class _Masks:
             return None
         full = torch.unflatten(keys[:, : (self._blocks - 1) * block_tokens], 1, (-1, block_tokens))
         if self._ranking is None or role is Role.REUSES:
-            asked = queries.transpose(0, 1)
+            by_position = queries.transpose(0, 1)
             chosen = self._selector.select(
-                step, layer, asked, scale, lambda ids: full[:, ids].transpose(0, 1)
+                step, layer, by_position, scale, lambda ids: full[:, ids].transpose(0, 1)
             )
         else:
             grouped = torch.unflatten(queries, 0, (len(keys), -1)).transpose(1, 2) * scale
-            logits = torch.unflatten(self._ranking(grouped, full, self._turn), 1, (len(step.blocks), -1))
+            logits = torch.unflatten(self._ranking(grouped, full, self._rotation), 1, (len(step.blocks), -1))
             chosen = step.choose(
                 logits.transpose(0, 1).masked_fill(step.blocks[:, None, None] < 0, -torch.inf)
             )
@@ -179,7 +179,7 @@ class _Masks:
 
 
 def measure_quality(
-    reader: Reader, texts: Sequence[torch.Tensor], methods: Mapping[str, Method], kernel: HashKernel
+    runner: ModelRunner, texts: Sequence[torch.Tensor], methods: Mapping[str, Method], kernel: HashKernel
 ) -> list[Quality]:
     """Dense attention first, then each method."""
     methods = {DENSE: Method(None), **methods}
@@ -187,12 +187,12 @@ def measure_quality(
     likeliest: dict[str, list[torch.Tensor]] = {name: [] for name in methods}
     for text in texts:
         context = len(text) - NEXT_TOKENS - 1
-        past = reader.prefill(text[:context])
+        past = runner.prefill(text[:context])
         starts = [int(share * context) for share in _REPEATS_FROM]
         endings = [(False, text[context:]), *((True, text[at : at + REPEAT_TOKENS + 1]) for at in starts)]
         for name, method in methods.items():
             for repeats, ending in endings:
-                logits = reader.follow(past, ending[:-1], method, kernel)
+                logits = runner.continue_from(past, ending[:-1], method, kernel)
                 loss = torch.nn.functional.cross_entropy(logits, ending[1:], reduction="none")
                 losses.setdefault((name, repeats), []).append(loss)
                 if not repeats:

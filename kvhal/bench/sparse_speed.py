@@ -8,9 +8,8 @@ from typing import Protocol
 import torch
 from msgspec import Struct
 
-from kvhal.bench.kernels import time_interleaved
-from kvhal.bench.sparse_quality import DENSE, SHIPPED, Reader
-from kvhal.bench.spread import Spread
+from kvhal.bench.sparse_quality import DENSE, SHIPPED, ModelRunner
+from kvhal.bench.timing import Spread, time_interleaved
 from kvhal.sparse.policy import Policy
 
 
@@ -26,30 +25,30 @@ class Speed(Struct):
     tokens: int
     budget_tokens: int
     attention_ms: dict[str, Spread]
-    """For all layers, the dense ones and the selection included."""
+    """The time in all layers, the dense ones and the selection included."""
     attention_speedup: Spread
     tokens_per_s: dict[str, Spread]
     first_step_ms: float
-    """Its attention, which also encodes the whole context."""
+    """The attention of the first step, which also encodes the whole context."""
     code_share: float
 
 
-def measure_speed(reader: Reader, decode: Decode, policy: Policy, tokens: int, rounds: int) -> Speed:
+def measure_speed(runner: ModelRunner, decode: Decode, policy: Policy, tokens: int, rounds: int) -> Speed:
     shape = policy.shape
-    queries = torch.randn(shape.layers, 1, reader.model.config.num_attention_heads, shape.key_size).bfloat16()
+    queries = torch.randn(shape.layers, 1, runner.model.config.num_attention_heads, shape.key_size).bfloat16()
 
     def attention(sparse: bool) -> None:
         attend = decode.begin(sparse)
-        for layer, asked in enumerate(queries):
-            attend(layer, asked)
+        for layer, query in enumerate(queries):
+            attend(layer, query)
 
     def model(sparse: bool) -> None:
         attend = decode.begin(sparse)
 
-        def of_layer(layer: int, asked: torch.Tensor, *_: object) -> torch.Tensor:
-            return attend(layer, asked.transpose(0, 1).bfloat16().contiguous()).transpose(0, 1).float()
+        def of_layer(layer: int, query: torch.Tensor, *_: object) -> torch.Tensor:
+            return attend(layer, query.transpose(0, 1).bfloat16().contiguous()).transpose(0, 1).float()
 
-        reader.run(torch.tensor([1]), tokens - 1, of_layer).argmax()
+        runner.run(torch.tensor([1]), tokens - 1, of_layer).argmax()
 
     started = time.perf_counter()
     attention(True)
@@ -62,7 +61,7 @@ def measure_speed(reader: Reader, decode: Decode, policy: Policy, tokens: int, r
         tokens,
         policy.budget_tokens,
         {name: Spread.of([1000 * one for one in seconds]) for name, seconds in alone.items()},
-        Spread.of([dense / sparse for dense, sparse in zip(alone[DENSE], alone[SHIPPED], strict=True)]),
+        Spread.of_speedup(alone[DENSE], alone[SHIPPED]),
         {name: Spread.of([1 / one for one in seconds]) for name, seconds in whole.items()},
         1000 * first_step_s,
         decode.code_share,

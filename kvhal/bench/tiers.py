@@ -7,16 +7,16 @@ import contextlib
 import dataclasses
 import secrets
 import shutil
+import statistics
 import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 
-from kvhal.bench.spread import Spread
 from kvhal.bench.tiers_bare import BareFiles, BareValkey, Slots, mooncake_batches
+from kvhal.bench.timing import Spread, time_interleaved
 from kvhal.bench.workload import BLOCK_TOKENS, CHUNK_BLOCKS, LAYOUTS, PagedKv, require_measurable
 from kvhal.config import Settings
 from kvhal.config.remote_url import RemoteUrl
@@ -40,7 +40,7 @@ _FOLDER_PREFIX = "kvhal-bench-"
 # A server also holds each record that is on its way in or out.
 _RECORDS_IN_FLIGHT = 2 * READS_AT_ONCE
 
-Limits = Mapping[str, Callable[[], None]]
+BareReads = Mapping[str, Callable[[], None]]
 
 
 class Result(Struct):
@@ -49,7 +49,7 @@ class Result(Struct):
     size_bytes: int
     gb_per_s: Spread
     ratio: Spread | None
-    """To the fastest bare read, in the same round. None for a tier that has no bare read."""
+    """Its speed over that of the fastest bare read in the same round. None if the tier has no bare read."""
 
 
 class Report(Struct):
@@ -74,13 +74,14 @@ def measure_tiers(
     if not (settings.disk_path or settings.remote_url):
         raise SetupError("the settings name no folder or store to measure; give --disk-path or --remote-url")
     report = Report(device.platform, device.info.name, device.evidence, rounds)
-    bench = _Bench(device, settings, size_bytes, assume_room, report)
-    chosen = [("disk", bench.disk)] * bool(settings.disk_path)
-    chosen += [(str(url), partial(bench.remote, url)) for url in filter(None, [settings.remote_url])]
-    for name, measure in chosen:
+    bench = _Bench(device, settings, size_bytes, rounds, assume_room)
+    tiers = {"disk": bench.disk} if settings.disk_path else {}
+    if url := settings.remote_url:
+        tiers[str(url)] = partial(bench.remote, url)
+    for name, measure in tiers.items():
         try:
             with contextlib.ExitStack() as stack:
-                measure(stack)
+                report.results += measure(stack)
         except _NoRoomError as reason:
             report.refusals.append(f"{name}: {reason}")
         except OSError as error:
@@ -89,16 +90,16 @@ def measure_tiers(
 
 
 class _Bench:
-    def __init__(
-        self, device: Device, settings: Settings, size_bytes: int, assume_room: bool, report: Report
-    ) -> None:
-        self._device, self._settings, self._assume_room, self._report = device, settings, assume_room, report
+    """Measures one tier at a time. What `disk` or `remote` opens and writes is undone by its `stack`."""
+
+    def __init__(self, device: Device, settings: Settings, size_bytes: int, rounds: int, assume_room: bool):
+        self._device, self._settings, self._rounds, self._assume_room = device, settings, rounds, assume_room
         self._kv, self._stream = PagedKv(device, LAYOUT, size_bytes), device.current_stream()
         self._prompt = Prompt([0] * len(self._kv.ids) * BLOCK_TOKENS)
         self._record_bytes = record_bytes(LAYOUT.chunk_bytes)
         self._stored_bytes = self._kv.chunks * self._record_bytes
 
-    def disk(self, stack: contextlib.ExitStack) -> None:
+    def disk(self, stack: contextlib.ExitStack) -> list[Result]:
         folders = []
         for folder in self._settings.disk_path:
             folder.mkdir(parents=True, exist_ok=True)
@@ -110,11 +111,11 @@ class _Bench:
         self._store()
         files = BareFiles(folders, self._slots)
         kind = "O_DIRECT read" if files.direct else "buffered read"
-        limits = {kind: partial(files.read, 1)}
-        limits[f"{kind}, {READS_AT_ONCE} threads"] = partial(files.read, READS_AT_ONCE)
-        self._race(limits, files.drop_from_page_cache)
+        bare_reads = {kind: partial(files.read, 1)}
+        bare_reads[f"{kind}, {READS_AT_ONCE} threads"] = partial(files.read, READS_AT_ONCE)
+        return self._compare(bare_reads, files.drop_from_page_cache)
 
-    def remote(self, url: RemoteUrl, stack: contextlib.ExitStack) -> None:
+    def remote(self, url: RemoteUrl, stack: contextlib.ExitStack) -> list[Result]:
         if url.scheme == MooncakeTier.name:  # Others' records would be lost with the memory that it lent.
             options = {**url.options, "global_segment_size": "0"}
             url = RemoteUrl(url.with_secrets().partition("?")[0])
@@ -122,17 +123,17 @@ class _Bench:
         self._open(stack, remote_url=url)
         if not self._tier.health.healthy:
             raise OSError("it does not answer")
-        tier, limits, spare_bytes = self._tier.tier, dict[str, Callable[[], None]](), None
+        tier, bare_reads, spare_bytes = self._tier.tier, dict[str, Callable[[], None]](), None
         if isinstance(tier, ValkeyTier):
             servers = BareValkey(url, self._settings.timeout, stack)
-            limits["raw socket"], spare_bytes = partial(servers.read, self._slots), servers.spare_bytes()
+            bare_reads["raw socket"], spare_bytes = partial(servers.read, self._slots), servers.spare_bytes()
         elif isinstance(tier, MooncakeTier):
-            limits["batch_get_into"] = mooncake_batches(tier, self._slots)
+            bare_reads["batch_get_into"] = mooncake_batches(tier, self._slots)
         in_flight = min(_RECORDS_IN_FLIGHT, 2 * self._kv.chunks)
         self._require_room(spare_bytes, self._stored_bytes + in_flight * self._record_bytes)
         stack.callback(self._delete)
         self._store()
-        self._race(limits, lambda: None)
+        return self._compare(bare_reads, lambda: None)
 
     def _require_room(self, spare_bytes: float | None, needed_bytes: int) -> None:
         needed = format_size(needed_bytes)
@@ -176,39 +177,28 @@ class _Bench:
         except Exception as error:  # noqa: BLE001 - another package's tier may raise anything
             raise OSError(f"{error}; remove what is left with kvhal clear --model {_MODEL_NAME}") from None
 
-    def _race(self, limits: Limits, make_cold: Callable[[], None]) -> None:
-        """After a warm-up round. Each round starts one method later, so that none is always first."""
-        names = [*limits, OURS]
-        seconds: dict[str, list[float]] = {name: [] for name in names}
-        for _ in range(1 + self._report.rounds):
-            for name in names:
-                self._cache.flush()
-                self._clear_memory(lambda _key: True)
-                make_cold()
-                seconds[name].append(self._restore() if name == OURS else _seconds(limits[name]))
-            names.append(names.pop(0))
-        seconds = {name: times[1:] for name, times in seconds.items()}
-        best = min(
-            (seconds[name] for name in limits), key=lambda times: Spread.of(times).median, default=None
-        )
-        for name, times in seconds.items():
-            speeds = Spread.of([self._kv.size_bytes / taken / 1e9 for taken in times])
-            ratio = Spread.of([limit / own for limit, own in zip(best, times, strict=True)]) if best else None
-            self._report.results.append(Result(self._tier.name, name, self._kv.size_bytes, speeds, ratio))
+    def _compare(self, bare_reads: BareReads, drop_caches: Callable[[], None]) -> list[Result]:
+        @contextlib.contextmanager
+        def cold_and_verified(name: str) -> Iterator[None]:
+            self._cache.flush()
+            self._clear_memory(lambda _key: True)
+            drop_caches()
+            if name == OURS:
+                self._kv.clear(self._stream)
+            yield
+            if name == OURS and self._kv.digest(self._stream) != self._digest:
+                raise OSError("a restore gave wrong bytes")
 
-    def _restore(self) -> float:
-        self._kv.clear(self._stream)
-        started = time.perf_counter()
+        seconds = time_interleaved({**bare_reads, OURS: self._restore}, self._rounds, cold_and_verified)
+        fastest = min((seconds[name] for name in bare_reads), key=statistics.median, default=None)
+        results, size_bytes = [], self._kv.size_bytes
+        for name, times in seconds.items():
+            ratio = Spread.of_speedup(fastest, times) if fastest else None
+            speed = Spread.of_gb_per_s(size_bytes, times)
+            results.append(Result(self._tier.name, name, size_bytes, speed, ratio))
+        return results
+
+    def _restore(self) -> None:
         result = self._shard.restore(self._prompt, self._kv.ids).result()
-        taken = time.perf_counter() - started
         if result.tokens_by_tier != {self._tier.name: len(self._prompt.tokens)}:
             raise OSError(f"a restore stopped at token {result.tokens}: {result.failure}")
-        if self._kv.digest(self._stream) != self._digest:
-            raise OSError("a restore gave wrong bytes")
-        return taken
-
-
-def _seconds(work: Callable[[], None]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started

@@ -93,7 +93,7 @@ class BareValkey:
 
 
 class _RefusedError(OSError):
-    """It never quotes the server, whose answer may hold the password."""
+    """The message never quotes the server, whose answer may hold the password."""
 
 
 class _Node:
@@ -129,7 +129,7 @@ class _Node:
 
 
 def mooncake_batches(tier: mooncake.MooncakeTier, slots: Slots) -> Callable[[], None]:
-    """On the tier's own client, which has the pool registered."""
+    """A bare read on the tier's own client, which has the pool registered."""
 
     def read() -> None:
         with tier.connection() as store:

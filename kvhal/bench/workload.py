@@ -65,7 +65,7 @@ class PagedKv:
         self.ids = random.Random(0).sample(range(blocks), blocks // 2)
 
     def fill(self, stream: Stream) -> None:
-        """Noise in the blocks of `ids`, and zeros in the others."""
+        """Put noise in the blocks of `ids`, and zeros in the others."""
         for tensor, paged, _ in self._contents():
             stream.copy(tensor, paged)
             stream.synchronize(TIMEOUT_S)
@@ -77,12 +77,12 @@ class PagedKv:
         stream.synchronize(TIMEOUT_S)
 
     def digest(self, stream: Stream) -> bytes:
-        """Of every byte, so that a stray write shows too."""
-        state, landed = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
+        """A hash of the whole pool, so that a stray write shows too."""
+        state, staging = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
         for piece in torch.split(self.pool, _PIECE_BYTES):
-            stream.copy(torch.frombuffer(landed, dtype=torch.uint8)[: len(piece)], piece)
+            stream.copy(torch.frombuffer(staging, dtype=torch.uint8)[: len(piece)], piece)
             stream.synchronize(TIMEOUT_S)
-            state.update(landed[: len(piece)])
+            state.update(staging[: len(piece)])
         return state.digest()
 
     def _contents(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
@@ -99,7 +99,7 @@ class PagedKv:
 
 
 class Workload(PagedKv):
-    """With a host slot for each chunk. Close `host` after use."""
+    """Cache tensors with a host slot for each chunk. Close `host` after use."""
 
     def __init__(self, device: Device, layout: Layout, size_bytes: int) -> None:
         super().__init__(device, layout, size_bytes)
@@ -108,9 +108,9 @@ class Workload(PagedKv):
         slots = range(0, self.size_bytes, layout.chunk_bytes)
         self.plans = {way: CopyPlan(way, table, self.ids, self.host, slots) for way in Direction}
 
-    def copies_rightly(self, copy: Callable[[], None], direction: Direction, stream: Stream) -> bool:
+    def copies_correctly(self, copy: Callable[[], None], direction: Direction, stream: Stream) -> bool:
         """Fill the source, clear the target, copy, and compare every byte of both."""
-        for tensor, paged, slots, packed in self._images():
+        for tensor, paged, slots, packed in self._expected():
             if direction is Direction.TO_HOST:
                 slots.zero_()
             else:
@@ -119,7 +119,7 @@ class Workload(PagedKv):
             stream.copy(tensor, paged)
             stream.synchronize(TIMEOUT_S)
         copy()
-        for tensor, paged, slots, packed in self._images():
+        for tensor, paged, slots, packed in self._expected():
             found = torch.empty_like(paged)
             stream.copy(found, tensor)
             stream.synchronize(TIMEOUT_S)
@@ -127,7 +127,7 @@ class Workload(PagedKv):
                 return False
         return True
 
-    def _images(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    def _expected(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Each cache tensor and its part of the slots, each followed by what it holds after either copy."""
         sizes = [CHUNK_BLOCKS * tensor[:, 0].numel() for tensor in self.tensors]
         parts = self.host.tensor.view(self.chunks, -1).split_with_sizes(sizes, dim=1)

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from kvhal.bench.kernels import Report, measure_kernels
 from kvhal.bench.plot import Panel
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.bench.workload import LAYOUTS
 from kvhal.cli.bench import count, size
 from kvhal.hal import open_device

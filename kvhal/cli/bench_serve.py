@@ -8,7 +8,7 @@ from rich.table import Table
 from kvhal.admin.text import flag, printable
 from kvhal.bench.plot import Panel
 from kvhal.bench.serve import TAIL_TOKENS, Report, Result, measure_server
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.cli import servers
 from kvhal.cli.bench import count
 from kvhal.config import values

@@ -14,9 +14,9 @@ from rich.table import Table
 from kvhal.bench import sparse_quality
 from kvhal.bench.kernels import torch_threads
 from kvhal.bench.plot import Panel
-from kvhal.bench.sparse_quality import DENSE, SHIPPED, Method, Quality, Reader
+from kvhal.bench.sparse_quality import DENSE, SHIPPED, Method, ModelRunner, Quality
 from kvhal.bench.sparse_speed import Speed, measure_speed
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.cli.bench import count
 from kvhal.cli.demo import DEFAULT_MODEL
 from kvhal.config.sparse import read_budget
@@ -77,13 +77,13 @@ def measure(arguments: argparse.Namespace) -> Report:
         _require_room("--speed-tokens", arguments.speed_tokens, fast.budget_tokens, shape)
     about = f"{kernel.name} {kernel.describe()}".strip()
     report = Report(arguments.model, about, arguments.threads, arguments.tokens, policy.budget_tokens)
-    reader = Reader(_load("AutoModelForCausalLM", arguments.model, dtype=torch.float32).eval())
+    runner = ModelRunner(_load("AutoModelForCausalLM", arguments.model, dtype=torch.float32).eval())
     with torch_threads(arguments.threads), torch.inference_mode():
         if arguments.only != _QUALITY:
             with redirect_stdout(sys.stderr):  # vLLM logs to the standard output.
-                _add_speed(report, reader, fast, kernel, arguments)
+                _add_speed(report, runner, fast, kernel, arguments)
         if texts:
-            report.quality = sparse_quality.measure_quality(reader, texts, methods, kernel)
+            report.quality = sparse_quality.measure_quality(runner, texts, methods, kernel)
     return report
 
 
@@ -126,14 +126,14 @@ def chart(report: Report) -> tuple[str, list[Panel]]:
 
 
 def _add_speed(
-    report: Report, reader: Reader, policy: Policy, kernel: HashKernel, arguments: argparse.Namespace
+    report: Report, runner: ModelRunner, policy: Policy, kernel: HashKernel, arguments: argparse.Namespace
 ) -> None:
     tokens = arguments.speed_tokens
     try:
         from kvhal.connectors.vllm.sparse_synthetic import SyntheticDecode
 
-        decode = SyntheticDecode(policy, reader.model.config.num_attention_heads, tokens, kernel)
-        report.speed = measure_speed(reader, decode, policy, tokens, arguments.rounds)
+        decode = SyntheticDecode(policy, runner.model.config.num_attention_heads, tokens, kernel)
+        report.speed = measure_speed(runner, decode, policy, tokens, arguments.rounds)
     except (ImportError, AttributeError, TypeError) as error:  # No vLLM, no CPU kernels, or older ones.
         lack = f"Speed was not measured: it needs a CPU build of vLLM 0.32 or later ({error})"
         (report.failures if arguments.only else report.notes).append(lack)

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from kvhal.bench.plot import Panel
-from kvhal.bench.spread import Spread
 from kvhal.bench.tiers import LAYOUT, Report, measure_tiers
+from kvhal.bench.timing import Spread
 from kvhal.cli.bench import count, size
 from kvhal.config import load_settings
 from kvhal.hal import open_device

@@ -55,7 +55,7 @@ def test_speed_and_ratio_come_from_the_clock(capsys, native, monkeypatch):
         now[0] += 3
         launch(plan, stream)
 
-    monkeypatch.setattr("kvhal.bench.kernels.time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr("kvhal.bench.timing.time", SimpleNamespace(perf_counter=clock))
     monkeypatch.setattr(native, "launch", slow)
     limit, slowed = report_of(capsys)["results"][:2]
     assert (limit["gb_per_s"]["median"], limit["ratio"]["median"]) == ((32 << 20) / 1e9, 1)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvhal.bench import plot, serve
-from kvhal.bench.spread import Spread
+from kvhal.bench.timing import Spread
 from kvhal.cli import bench_serve, main
 
 EVENT = {

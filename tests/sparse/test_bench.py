@@ -41,8 +41,10 @@ def test_the_tables(model, capsys):
 def test_its_dense_pass_is_the_models_own():
     model, tokens = tiny_llama(), torch.randint(1024, (200,), generator=torch.Generator().manual_seed(0))
     expected = model(tokens[None]).logits[0, 150:]
-    reader = sparse_quality.Reader(model)
-    logits = reader.follow(reader.prefill(tokens[:150]), tokens[150:], sparse_quality.Method(None), None)
+    runner = sparse_quality.ModelRunner(model)
+    logits = runner.continue_from(
+        runner.prefill(tokens[:150]), tokens[150:], sparse_quality.Method(None), None
+    )
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
 
 
