@@ -20,7 +20,7 @@ class Panel(NamedTuple):
     title: str
     unit: str
     bars: Mapping[str, Spread]
-    """By label. Where some labels start with "kvhal", only those are coloured."""
+    """The bars by label. Where some labels start with "kvhal", only those are coloured."""
 
 
 def check_can_draw(path: Path) -> None:

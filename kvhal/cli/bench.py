@@ -1,17 +1,17 @@
 """`kvhal bench`: measure this machine, or a running server.
 
 Each subject is a module `bench_SUBJECT` here, with `add_arguments(parser)`, `measure(arguments)`, and
-`show(report, console)` and `chart(report)` for what it measured. A report is a struct with `failures`.
+`view(report)` and `chart(report)` for what it measured. A report is a struct with `failures`.
 """
 
 import argparse
 import importlib
 from pathlib import Path
 
-import msgspec
-from rich.console import Console
+from rich.text import Text
 
 from kvhal.bench import plot
+from kvhal.cli.terminal import print_report, whole_number
 from kvhal.config import values
 
 SUBJECTS = {
@@ -20,6 +20,8 @@ SUBJECTS = {
     "serve": "time the first token of a running vLLM server: cold, and on proven hits",
     "sparse": "measure what sparse attention costs in quality, and gains in decode speed",
 }
+
+count = whole_number(1, 1024)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,22 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         plot.check_can_draw(arguments.plot)
     report = arguments.subject.measure(arguments)
-    if arguments.json:
-        print(msgspec.json.format(msgspec.json.encode(report)).decode())
-    else:
-        console = Console(markup=False, highlight=False, emoji=False)
-        arguments.subject.show(report, console)
-        for failure in report.failures:
-            console.print(f"FAILED: {failure}", style="red")
+    failures = [Text(f"FAILED: {failure}", "red") for failure in report.failures]
+    print_report(report, [*arguments.subject.view(report), *failures], as_json=arguments.json, indent=2)
     if arguments.plot:
         plot.draw(arguments.plot, *arguments.subject.chart(report))
     return 1 if report.failures else 0
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 1024:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1024")
-    return int(text)
 
 
 def size(text: str) -> int:

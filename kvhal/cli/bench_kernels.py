@@ -2,7 +2,6 @@
 
 import argparse
 
-from rich.console import Console
 from rich.table import Table
 
 from kvhal.bench.kernels import Report, measure_kernels
@@ -10,6 +9,7 @@ from kvhal.bench.plot import Panel
 from kvhal.bench.timing import Spread
 from kvhal.bench.workload import LAYOUTS
 from kvhal.cli.bench import count, size
+from kvhal.cli.terminal import View
 from kvhal.hal import open_device
 
 
@@ -32,22 +32,22 @@ def measure(arguments: argparse.Namespace) -> Report:
     )
 
 
-def show(report: Report, console: Console) -> None:
-    console.print(f"{report.platform}: {report.device}; evidence: {report.evidence.value}")
-    console.print(f"threads: {report.threads}; median (lowest-highest) of {report.rounds} rounds")
+def view(report: Report) -> View:
+    yield f"{report.platform}: {report.device}; evidence: {report.evidence.value}"
+    yield f"threads: {report.threads}; median (lowest-highest) of {report.rounds} rounds"
     table = Table("layout", "copy", "method", "GB/s", "ratio to the limit")
     for layout in LAYOUTS:
         for result in (result for result in report.results if result.layout == layout.name):
             figures = f"{result.gb_per_s:.1f}", f"{result.ratio:.2f}"
             table.add_row(result.layout, result.direction.value, result.method, *figures)
         table.add_section()
-    console.print(table)
+    yield table
     for layout in LAYOUTS:
-        console.print(f"{layout.name}: {layout.about}")
+        yield f"{layout.name}: {layout.about}"
     for name, state in report.kernels.items():
-        console.print(f"kernel {name} {state}")
+        yield f"kernel {name} {state}"
     for refusal in report.refusals:
-        console.print(f"not measured: {refusal}")
+        yield f"not measured: {refusal}"
 
 
 def chart(report: Report) -> tuple[str, list[Panel]]:

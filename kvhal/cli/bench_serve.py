@@ -5,13 +5,14 @@ import argparse
 from rich.console import Console
 from rich.table import Table
 
-from kvhal.admin.text import flag, printable
 from kvhal.bench.plot import Panel
 from kvhal.bench.serve import TAIL_TOKENS, Report, Result, measure_server
 from kvhal.bench.timing import Spread
 from kvhal.cli import servers
 from kvhal.cli.bench import count
+from kvhal.cli.terminal import View, flag
 from kvhal.config import values
+from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
 
 
@@ -32,7 +33,7 @@ def measure(arguments: argparse.Namespace) -> Report:
     clients = servers.connect(arguments)
     prefixes = list(dict.fromkeys(arguments.tokens or ()))
     for client in clients:
-        # Now, so that the shorter prompts are not measured in vain.
+        # Checked first, so that the shorter prompts are not measured in vain.
         if client.longest_tokens and max(prefixes, default=0) > (room := client.longest_tokens - 32):
             raise SetupError(f"the model has room for a prefix of {max(room, 0)} tokens; lower --tokens")
     with Console(stderr=True).status("") as status:
@@ -46,28 +47,26 @@ def measure(arguments: argparse.Namespace) -> Report:
         )
 
 
-def show(report: Report, console: Console) -> None:
+def view(report: Report) -> View:
     if not report.results:
         return
-    console.print(printable(report.model))
-    console.print(f"time to first token in ms; median (lowest-highest) of {report.rounds} rounds")
+    yield one_line(report.model)
+    yield f"time to first token in ms; median (lowest-highest) of {report.rounds} rounds"
     table = Table("restored tokens", "first token", "ms")
     for result in report.results:
         for name, spread in _timings(result).items():
             table.add_row(str(result.restored_tokens), name, f"{spread:.1f}")
-        if result.above_own_hit_ms:
-            table.add_row(
-                str(result.restored_tokens), "above vLLM's own hit", f"{result.above_own_hit_ms:.1f}"
-            )
+        if above := result.above_own_hit_ms:
+            table.add_row(str(result.restored_tokens), "above vLLM's own hit", f"{above:.1f}")
         table.add_section()
-    console.print(table)
+    yield table
 
 
 def chart(report: Report) -> tuple[str, list[Panel]]:
     panels = [Panel(f"{result.restored_tokens} tokens", "ms", _timings(result)) for result in report.results]
-    return f"Time to first token: {printable(report.model)}", panels
+    return f"Time to first token: {one_line(report.model)}", panels
 
 
 def _timings(result: Result) -> dict[str, Spread]:
-    timings = {"cold": result.cold_ms, printable(f"kvhal, from {' and '.join(result.tiers)}"): result.hit_ms}
+    timings = {"cold": result.cold_ms, one_line(f"kvhal, from {' and '.join(result.tiers)}"): result.hit_ms}
     return timings | ({"vLLM's own hit": result.own_hit_ms} if result.own_hit_ms else {})

@@ -4,11 +4,9 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from msgspec import Struct
-from rich.console import Console
 from rich.table import Table
 
 from kvhal.bench import sparse_quality
@@ -18,8 +16,10 @@ from kvhal.bench.sparse_quality import DENSE, SHIPPED, Method, ModelRunner, Qual
 from kvhal.bench.sparse_speed import Speed, measure_speed
 from kvhal.bench.timing import Spread
 from kvhal.cli.bench import count
-from kvhal.cli.demo import DEFAULT_MODEL
-from kvhal.config.sparse import read_budget
+from kvhal.cli.demo import DEFAULT_MODEL, load_pretrained
+from kvhal.cli.terminal import View, whole_number
+from kvhal.config.sparse import LEAST_BUDGET_TOKENS
+from kvhal.config.values import MOST_TOKENS
 from kvhal.errors import SetupError
 from kvhal.hal import open_device
 from kvhal.hal.loader import best_hash_kernel
@@ -45,70 +45,71 @@ class Report(Struct):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, tokens = parser.add_argument, whole_number(LEAST_BUDGET_TOKENS, MOST_TOKENS)
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     add("--only", choices=(_QUALITY, _SPEED), help="measure one of the two")
     add("--compare", action="store_true", help="also measure the quality of other ways to choose blocks")
-    add("--tokens", type=_tokens, default=6016, help="the context for quality (default: %(default)s)")
-    add("--budget-tokens", type=_tokens, help="its budget (default: a quarter of it)")
-    add("--speed-tokens", type=_tokens, default=32000, help="the context for speed (default: %(default)s)")
-    add("--speed-budget-tokens", type=_tokens, default=2048, help="its budget (default: %(default)s)")
+    add("--tokens", type=tokens, default=6016, help="the context for quality (default: %(default)s)")
+    add("--budget-tokens", type=tokens, help="its budget (default: a quarter of it)")
+    add("--speed-tokens", type=tokens, default=32000, help="the context for speed (default: %(default)s)")
+    add("--speed-budget-tokens", type=tokens, default=2048, help="its budget (default: %(default)s)")
     add("--threads", type=count, default=1, help="CPU threads (default: 1)")
     add("--rounds", type=count, default=15, help="timed steps of each kind (default: 15)")
 
 
 def measure(arguments: argparse.Namespace) -> Report:
+    if find_spec("transformers") is None:
+        raise SetupError("this benchmark needs transformers; install kvhal with its `demo` extra")
     kernel = best_hash_kernel(open_device("cpu"))
-    config = _load("AutoConfig", arguments.model)
+    config = load_pretrained("AutoConfig", arguments.model)
     if config.model_type not in _MODEL_TYPES or getattr(config, "sliding_window", None):
         kinds = ", ".join(_MODEL_TYPES)
         raise SetupError(f"--model {arguments.model} is not a model with full attention of the types {kinds}")
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     shape = Shape(config.num_hidden_layers, config.num_key_value_heads, size, _BLOCK_TOKENS, 4 * size)
     policy = Policy.of(shape, arguments.budget_tokens or arguments.tokens // 4)
-    fast = Policy.of(shape, arguments.speed_budget_tokens)
+    speed_policy = Policy.of(shape, arguments.speed_budget_tokens)
     methods = {SHIPPED: Method(policy), **(sparse_quality.alternatives(policy) if arguments.compare else {})}
     texts = []
     if arguments.only != _SPEED:
         budget = max(method.policy.budget_tokens for method in methods.values() if method.policy)
         _require_room("--tokens", arguments.tokens, budget, shape)
-        texts = sparse_quality.passages(_load("AutoTokenizer", arguments.model), arguments.tokens)
+        texts = sparse_quality.passages(load_pretrained("AutoTokenizer", arguments.model), arguments.tokens)
     if arguments.only != _QUALITY:
-        _require_room("--speed-tokens", arguments.speed_tokens, fast.budget_tokens, shape)
+        _require_room("--speed-tokens", arguments.speed_tokens, speed_policy.budget_tokens, shape)
     about = f"{kernel.name} {kernel.describe()}".strip()
     report = Report(arguments.model, about, arguments.threads, arguments.tokens, policy.budget_tokens)
-    runner = ModelRunner(_load("AutoModelForCausalLM", arguments.model, dtype=torch.float32).eval())
+    runner = ModelRunner(load_pretrained("AutoModelForCausalLM", arguments.model, dtype=torch.float32).eval())
     with torch_threads(arguments.threads), torch.inference_mode():
         if arguments.only != _QUALITY:
             with redirect_stdout(sys.stderr):  # vLLM logs to the standard output.
-                _add_speed(report, runner, fast, kernel, arguments)
+                _add_speed(report, runner, speed_policy, kernel, arguments)
         if texts:
             report.quality = sparse_quality.measure_quality(runner, texts, methods, kernel)
     return report
 
 
-def show(report: Report, console: Console) -> None:
-    console.print(f"{report.model} on the CPU; hash kernel: {report.kernel}; threads: {report.threads}")
+def view(report: Report) -> View:
+    yield f"{report.model} on the CPU; hash kernel: {report.kernel}; threads: {report.threads}"
     if report.quality:
         title = f"After {report.tokens} tokens, with a budget of {report.budget_tokens}"
         table = Table("method", "perplexity", "of dense", "same token", "on repeats", "of dense", title=title)
         for row in report.quality:
             usual = f"{row.perplexity:.2f}", f"{row.perplexity_ratio:.3f}x", f"{row.agreement:.1%}"
             table.add_row(row.method, *usual, f"{row.repeat_perplexity:.2f}", f"{row.repeat_ratio:.2f}x")
-        console.print(table)
+        yield table
     if speed := report.speed:
         title = f"One decode step at {speed.tokens} tokens, with a budget of {speed.budget_tokens}"
         table = Table("method", "attention, ms", "whole model, tokens/s", title=title)
         for name in (DENSE, SHIPPED):
             table.add_row(name, f"{speed.attention_ms[name]:.1f}", f"{speed.tokens_per_s[name]:.1f}")
-        console.print(table)
-        console.print(f"Attention is {speed.attention_speedup:.2f} times as fast; median (lowest-highest).")
-        console.print(
+        yield table
+        yield f"Attention is {speed.attention_speedup:.2f} times as speed_policy; median (lowest-highest)."
+        yield (
             f"The codes take {speed.code_share:.1%} of the KV's memory, and the step that makes them "
             f"{speed.first_step_ms:.0f} ms."
         )
-    for note in report.notes:
-        console.print(note)
+    yield from report.notes
 
 
 def chart(report: Report) -> tuple[str, list[Panel]]:
@@ -135,8 +136,8 @@ def _add_speed(
         decode = SyntheticDecode(policy, runner.model.config.num_attention_heads, tokens, kernel)
         report.speed = measure_speed(runner, decode, policy, tokens, arguments.rounds)
     except (ImportError, AttributeError, TypeError) as error:  # No vLLM, no CPU kernels, or older ones.
-        lack = f"Speed was not measured: it needs a CPU build of vLLM 0.32 or later ({error})"
-        (report.failures if arguments.only else report.notes).append(lack)
+        reason = f"Speed was not measured: it needs a CPU build of vLLM 0.32 or later ({error})"
+        (report.failures if arguments.only else report.notes).append(reason)
 
 
 def _require_room(flag: str, tokens: int, budget_tokens: int, shape: Shape) -> None:
@@ -146,21 +147,3 @@ def _require_room(flag: str, tokens: int, budget_tokens: int, shape: Shape) -> N
         )
     if 2 * tokens * shape.layers * shape.kv_heads * shape.token_bytes > available_host_bytes():
         raise SetupError(f"{flag} is {tokens}, and this host has no memory for so much KV; give fewer")
-
-
-def _load(kind: str, model: str, **options: object) -> Any:
-    if find_spec("transformers") is None:
-        raise SetupError("this benchmark needs transformers; install kvhal with its `demo` extra")
-    import transformers
-
-    try:
-        return getattr(transformers, kind).from_pretrained(model, **options)
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot load --model {model}: {error}") from None
-
-
-def _tokens(text: str) -> int:
-    try:
-        return read_budget(text).budget_tokens
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 128 to 1048576") from None

@@ -5,13 +5,13 @@ import dataclasses
 import signal
 import sys
 
-from rich.console import Console
 from rich.table import Table
 
 from kvhal.bench.plot import Panel
 from kvhal.bench.tiers import LAYOUT, Report, measure_tiers
 from kvhal.bench.timing import Spread
 from kvhal.cli.bench import count, size
+from kvhal.cli.terminal import View
 from kvhal.config import load_settings
 from kvhal.hal import open_device
 
@@ -58,18 +58,18 @@ def measure(arguments: argparse.Namespace) -> Report:
         signal.signal(signal.SIGTERM, before)
 
 
-def show(report: Report, console: Console) -> None:
-    console.print(f"{report.platform}: {report.device}; evidence: {report.evidence.value}")
-    console.print(f"{LAYOUT.about}; median (lowest-highest) of {report.rounds} rounds")
+def view(report: Report) -> View:
+    yield f"{report.platform}: {report.device}; evidence: {report.evidence.value}"
+    yield f"{LAYOUT.about}; median (lowest-highest) of {report.rounds} rounds"
     table = Table("tier", "method", "GB/s", "ratio to the limit")
     for result in report.results:
         ratio = f"{result.ratio:.2f}" if result.ratio else "no limit is known"
         table.add_row(result.tier, result.method, f"{result.gb_per_s:.2f}", ratio)
     if report.results:
-        console.print(table)
-        console.print("kvhal also verifies each record and copies it to the device's pages.")
+        yield table
+        yield "kvhal also verifies each record and copies it to the device's pages."
     for refusal in report.refusals:
-        console.print(f"not measured: {refusal}")
+        yield f"not measured: {refusal}"
 
 
 def chart(report: Report) -> tuple[str, list[Panel]]:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Mapping
 from decimal import Decimal
 from importlib import resources
 from importlib.metadata import entry_points
@@ -53,24 +54,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError("--extra-config is a whole --kv-transfer-config; give its kv_connector_extra_config")
     file = None if arguments.file is None else read_file(arguments.file, "FILE")
     resolved = resolve(extra_config, "--extra-config", file=file)
-    _check_scheme(resolved.settings)
     _check_plugins(resolved)
-    (_print_json if arguments.json else _print_yaml if arguments.yaml else _print_table)(resolved)
+    (_print_json if arguments.json else _print_yaml if arguments.yaml else _print_table)(*resolved)
     return 0
 
 
-def _check_scheme(settings: Settings) -> None:
+def _check_plugins(resolved: Resolved) -> None:
+    """Checks names against the entry points alone, as loading a plug-in would import torch."""
+    settings = resolved.settings
     schemes = sorted(entry_points(group="kvhal.tiers").names)
     if (url := settings.remote_url) and url.scheme.partition("+")[0] not in schemes:
         raise SetupError(
             f"remote_url in {settings.sources['remote_url']} is {url}: no installed tier has that scheme; "
             f"use one of {', '.join(schemes)}"
         )
-
-
-def _check_plugins(resolved: Resolved) -> None:
-    """By their entry points alone, as loading one would import torch."""
-    settings = resolved.settings
     platforms = sorted(entry_points(group="kvhal.backends").names)
     if settings.platform not in (None, *platforms):
         raise SetupError(
@@ -85,8 +82,7 @@ def _check_plugins(resolved: Resolved) -> None:
         )
 
 
-def _print_table(resolved: Resolved) -> None:
-    settings, sources = resolved.settings, {**resolved.settings.sources, **resolved.cleared}
+def _print_table(settings: Settings, sources: Mapping[str, str], notes: list[str]) -> None:
     columns = (Column(title, overflow="fold") for title in ("Setting", "Value", "From"))
     table = Table(*columns, box=None, pad_edge=False)
     for key in READERS:
@@ -97,22 +93,20 @@ def _print_table(resolved: Resolved) -> None:
         cells = key, words or _UNSET.get(key, "none"), sources.get(key, "default")
         table.add_row(*(Text(_for_output(cell)) for cell in cells), style=None if key in sources else "dim")
     Console(width=None if sys.stdout.isatty() else _UNWRAPPED).print(table)
-    for note in resolved.notes:
+    for note in notes:
         print(_for_output(f"Note: {note}"))
 
 
-def _print_json(resolved: Resolved) -> None:
-    sources = {**resolved.settings.sources, **resolved.cleared}
-    rows = {key: {"value": getattr(resolved.settings, key), "source": sources.get(key)} for key in READERS}
-    print(json.dumps({"settings": rows, "notes": resolved.notes}, default=_as_json))
+def _print_json(settings: Settings, sources: Mapping[str, str], notes: list[str]) -> None:
+    rows = {key: {"value": getattr(settings, key), "source": sources.get(key)} for key in READERS}
+    print(json.dumps({"settings": rows, "notes": notes}, default=_as_json))
 
 
-def _print_yaml(resolved: Resolved) -> None:
-    """In ASCII, so that it loads back the same from any terminal's encoding."""
-    settings, sources = resolved.settings, {**resolved.settings.sources, **resolved.cleared}
-    lines = [_comment(f"Note: {note}") for note in resolved.notes]
+def _print_yaml(settings: Settings, sources: Mapping[str, str], notes: list[str]) -> None:
+    """The file is ASCII, so that it loads back the same from any terminal's encoding."""
+    lines = [_comment(f"Note: {note}") for note in notes]
     for key in (key for key in READERS if key in sources):
-        value = None if key in resolved.cleared else getattr(settings, key)
+        value = getattr(settings, key) if key in settings.sources else None
         if isinstance(value, RemoteUrl):
             if value.password or "@" in "".join(value.options.values()):
                 print("kvhal config: this file holds a password; keep it private", file=sys.stderr)

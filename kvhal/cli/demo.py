@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from kvhal.config import load_settings
@@ -20,6 +20,7 @@ from kvhal.errors import SetupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENGINES = ("vllm", "transformers")
 _LOG_LINES_SHOWN = 30
+_USAGE_REPORTS_OFF = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,15 +67,18 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if report["answers_match"] and report["restored_tokens"] and not cold["restored_tokens"] else 1
 
 
+def load_pretrained(kind: str, model: str, **options: object) -> Any:
+    """`kind` names one of Transformers' classes, such as `AutoConfig`."""
+    try:
+        return getattr(importlib.import_module("transformers"), kind).from_pretrained(model, **options)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot load --model {model}: {error}") from None
+
+
 def _run_process(engine: str, arguments: argparse.Namespace, folder: Path) -> Any:
-    order = {"engine": engine, "model": arguments.model, "tokens": arguments.tokens, "folder": str(folder)}
-    variables = {
-        **os.environ,
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-    command = [sys.executable, "-m", "kvhal.cli.demo_process", json.dumps(order)]
+    variables = os.environ | dict.fromkeys(_USAGE_REPORTS_OFF, "1")
+    words = [engine, arguments.model, str(arguments.tokens), str(folder)]
+    command = [sys.executable, "-m", "kvhal.cli.demo_process", *words]
     result = folder / "result.json"
     result.unlink(missing_ok=True)
     with open(folder / "log", "w+", errors="replace") as log:
@@ -101,9 +105,7 @@ def _show(report: dict[str, Any]) -> None:
         "Answer, restored": repr(report["restored_answer"]),
         "Answers match": "yes" if report["answers_match"] else "NO",
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for name, value in rows.items():
         table.add_row(name, Text(value))
     Console().print(table)

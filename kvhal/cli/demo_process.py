@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from kvhal.cli.demo import load_pretrained
 from kvhal.config import load_settings
 from kvhal.errors import SetupError
 from kvhal.hal import HalError, open_device
@@ -20,7 +23,7 @@ _WARM_UP_TOKENS = 16
 _MEMORY_SIZE = "1GiB"
 
 
-class Reading(NamedTuple):
+class Generation(NamedTuple):
     first_token_seconds: float
     restored_tokens: int
     kernel: str | None
@@ -43,7 +46,7 @@ def build_prompt(tokenizer: Any, tokens: int) -> list[int]:
     return wrapped(max(tokens - len(wrapped(0)), 1))
 
 
-def read_with_transformers(model_name: str, prompt: list[int], settings: dict[str, object]) -> Reading:
+def with_transformers(model_name: str, prompt: list[int], settings: dict[str, object]) -> Generation:
     from transformers import AutoModelForCausalLM
 
     from kvhal.connectors.transformers import PromptCache
@@ -51,30 +54,18 @@ def read_with_transformers(model_name: str, prompt: list[int], settings: dict[st
     device = open_device(load_settings().platform).torch_device
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=_dtype(device.type)).to(device).eval()
     input_ids = torch.tensor([prompt], device=device)
-    clock = _FirstTokenClock()
+    times: list[float] = []  # A streamer is handed the prompt, then each new token.
+    streamer = SimpleNamespace(put=lambda _tokens: times.append(time.perf_counter()), end=lambda: None)
     with PromptCache(model, **settings) as cache:
         cache.generate(input_ids[:, :_WARM_UP_TOKENS], max_new_tokens=1, do_sample=False)
         started = time.perf_counter()
-        output = cache.generate(input_ids, max_new_tokens=_ANSWER_TOKENS, do_sample=False, streamer=clock)
+        output = cache.generate(input_ids, max_new_tokens=_ANSWER_TOKENS, do_sample=False, streamer=streamer)
         restore = cache.last_restore
     restored = (restore.tokens_by_tier.get("disk", 0), restore.kernel) if restore else (0, None)
-    return Reading(clock.times[1] - started, *restored, output[0, len(prompt) :].tolist())
+    return Generation(times[1] - started, *restored, output[0, len(prompt) :].tolist())
 
 
-class _FirstTokenClock:
-    """A streamer: it is handed the prompt, then each new token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: object) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def read_with_vllm(model_name: str, prompt: list[int], settings: dict[str, object], folder: Path) -> Reading:
+def with_vllm(model_name: str, prompt: list[int], settings: dict[str, object], folder: Path) -> Generation:
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["KVHAL_LOG_LEVEL"] = "INFO"
@@ -85,7 +76,7 @@ def read_with_vllm(model_name: str, prompt: list[int], settings: dict[str, objec
     connector = KVTransferConfig(
         kv_connector="KVHalConnector", kv_role="kv_both", kv_connector_extra_config=settings
     )
-    on_host = (
+    cpu_options = (
         {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.1} if current_platform.is_cpu() else {}
     )
     llm = LLM(
@@ -95,7 +86,7 @@ def read_with_vllm(model_name: str, prompt: list[int], settings: dict[str, objec
         max_num_seqs=1,
         enforce_eager=True,
         kv_transfer_config=connector,
-        **on_host,
+        **cpu_options,
     )
     warm_up = {"prompt_token_ids": prompt[:_WARM_UP_TOKENS]}
     llm.generate(warm_up, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
@@ -112,11 +103,9 @@ def read_with_vllm(model_name: str, prompt: list[int], settings: dict[str, objec
     engine.engine_core.shutdown()
     assert answer is not None
     # The engine runs in a process of its own, which reports its restore in the log that both write to.
-    lines = [
-        line for line in (folder / "log").read_text(errors="replace").splitlines() if "Retrieved" in line
-    ]
-    kernel = lines[-1].split()[-2] if lines and lines[-1].endswith("kernel") else None
-    return Reading(seconds, answer.num_cached_tokens or 0, kernel, list(answer.outputs[0].token_ids))
+    kernels = re.findall(r"Retrieved.* (\S+) kernel$", (folder / "log").read_text(errors="replace"), re.M)
+    kernel = kernels[-1] if kernels else None
+    return Generation(seconds, answer.num_cached_tokens or 0, kernel, list(answer.outputs[0].token_ids))
 
 
 def _dtype(device_type: str) -> str:
@@ -124,13 +113,8 @@ def _dtype(device_type: str) -> str:
     return "float32" if device_type == "cpu" else "auto"
 
 
-def read(engine: str, model: str, tokens: int, folder: str) -> dict[str, object]:
-    from transformers import AutoConfig, AutoTokenizer
-
-    try:
-        tokenizer, config = AutoTokenizer.from_pretrained(model), AutoConfig.from_pretrained(model)
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot load --model {model}: {error}") from None
+def generate(engine: str, model: str, tokens: int, folder: str) -> dict[str, object]:
+    tokenizer, config = load_pretrained("AutoTokenizer", model), load_pretrained("AutoConfig", model)
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if tokens + _ANSWER_TOKENS > longest:
         raise SetupError(f"--tokens is {tokens}, but {model} takes {longest} with its answer; give fewer")
@@ -140,17 +124,17 @@ def read(engine: str, model: str, tokens: int, folder: str) -> dict[str, object]
     if load_settings().memory_size is None:
         settings["memory_size"] = _MEMORY_SIZE
     if engine == "vllm":
-        reading = read_with_vllm(model, prompt, settings, Path(folder))
+        generation = with_vllm(model, prompt, settings, Path(folder))
     else:
-        reading = read_with_transformers(model, prompt, settings)
-    answer = tokenizer.decode(reading.answer_ids, skip_special_tokens=True)
-    return {**reading._asdict(), "prompt_tokens": len(prompt), "answer": answer}
+        generation = with_transformers(model, prompt, settings)
+    answer = tokenizer.decode(generation.answer_ids, skip_special_tokens=True)
+    return {**generation._asdict(), "prompt_tokens": len(prompt), "answer": answer}
 
 
 if __name__ == "__main__":
-    order = json.loads(sys.argv[1])
+    engine, model, tokens, folder = sys.argv[1:]
     try:
-        outcome = read(**order)
+        outcome = generate(engine, model, int(tokens), folder)
     except (SetupError, HalError) as error:
         outcome = {"error": str(error)}
-    Path(order["folder"], "result.json").write_text(json.dumps(outcome))
+    Path(folder, "result.json").write_text(json.dumps(outcome))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from kvhal.admin.text import printable
 from kvhal.config import Settings, load_settings
+from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
 
 if TYPE_CHECKING:
@@ -153,6 +153,6 @@ def _speeds(status: "Status") -> str:
 
 def _line(head: str, text: str) -> None:
     """Text comes from drivers and settings too, so control characters never reach the terminal."""
-    head, text = printable(head), printable(text)
+    head, text = one_line(head), one_line(text)
     indent = " " * min(len(head), _COLUMNS // 2)
     print(textwrap.fill(text, _COLUMNS, initial_indent=head, subsequent_indent=indent) or head.rstrip())

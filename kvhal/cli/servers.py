@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from kvhal.admin.text import flag
 from kvhal.admin.verify.client import KEY_VARIABLE, Client
+from kvhal.cli.terminal import flag
 from kvhal.config import values
 from kvhal.errors import SetupError
 

@@ -5,16 +5,15 @@ import re
 import shutil
 from dataclasses import dataclass
 
-import msgspec
-from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from kvhal.admin.size.architectures import DTYPE_BYTES, KV_DTYPE_BYTES, MODEL_TYPES, describe
 from kvhal.admin.size.footprint import footprint
 from kvhal.admin.size.model_file import read_config
-from kvhal.admin.text import flag, printable, prompt_tokens
+from kvhal.cli.terminal import JSON_HELP, View, flag, print_report
 from kvhal.config import Settings, load_settings, values
 from kvhal.config.values import format_size
+from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
 from kvhal.store.sizing import available_host_bytes, pool_size
 
@@ -56,12 +55,13 @@ class _Report:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count, size = parser.add_argument, flag(values.token_count), flag(values.size)
+    length = flag(values.prompt_tokens)
     add(
         "model",
         metavar="MODEL",
         help="a model's folder, its config.json, or its name on the Hugging Face hub",
     )
-    add("--tokens", type=flag(prompt_tokens), default=32768, help="a prompt's length (default: %(default)s)")
+    add("--tokens", type=length, default=32768, help="a prompt's length (default: %(default)s)")
     add("--tp", type=count, default=1, help="tensor-parallel ranks, all on one host (default: 1)")
     kv_dtypes, dtypes = ["auto", *KV_DTYPE_BYTES], list(DTYPE_BYTES)
     add("--kv-dtype", type=str.lower, choices=kv_dtypes, default="auto", help="vLLM's --kv-cache-dtype")
@@ -71,9 +71,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory-size", type=size, help="in place of the setting")
     add("--disk-size", type=size, help="in place of the setting")
     add("--remote-size", type=size, help="the room in Valkey or Mooncake")
-    add("--link-speed", type=flag(_speed), default="25Gbit/s", help="such as 3GB/s (default: %(default)s)")
+    add(
+        "--link-speed",
+        type=flag(_link_speed),
+        default="25Gbit/s",
+        help="such as 3GB/s (default: %(default)s)",
+    )
     add("--model-type", choices=MODEL_TYPES, metavar="TYPE", help="treat the model as one of this known type")
-    add("--json", action="store_true", help="print the report as one JSON object")
+    add("--json", action="store_true", help=JSON_HELP)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -89,10 +94,10 @@ def run(arguments: argparse.Namespace) -> int:
             "it is stored; raise --tokens"
         )
 
-    def spread(per_rank: int) -> _Bytes:
+    def on_ranks(per_rank: int) -> _Bytes:
         return _Bytes(per_rank, per_rank * tp, per_rank * tp // model.replicas)
 
-    stored, restored = spread(prompt.stored_bytes), spread(prompt.restored_bytes)
+    stored, restored = on_ranks(prompt.stored_bytes), on_ranks(prompt.restored_bytes)
     # Without a sidecar every rank keeps, and fetches, a copy of its own.
     in_memory, fetched = (one.one_copy if settings.server else one.all_ranks for one in (stored, restored))
     tiers = {
@@ -100,25 +105,24 @@ def run(arguments: argparse.Namespace) -> int:
         for name, (size, source) in _tier_sizes(arguments, settings).items()
     }
     report = _Report(
-        *(
-            model.model_type,
-            model.attention,
-            {kind.kind: kind.layers for kind in model.kinds},
-            model.kv_dtype,
-        ),
-        *(tp, arguments.tokens, prompt.cached_tokens, prompt.block_tokens, prompt.chunk_tokens),
-        token_bytes=spread(sum(kind.token_bytes for kind in model.kinds)),
-        state_bytes=spread(sum(kind.state_bytes for kind in model.kinds)),
+        model_type=model.model_type,
+        attention=model.attention,
+        layers={kind.kind: kind.layers for kind in model.kinds},
+        kv_dtype=model.kv_dtype,
+        tp=tp,
+        tokens=arguments.tokens,
+        cached_tokens=prompt.cached_tokens,
+        block_tokens=prompt.block_tokens,
+        chunk_tokens=prompt.chunk_tokens,
+        token_bytes=on_ranks(sum(kind.token_bytes for kind in model.kinds)),
+        state_bytes=on_ranks(sum(kind.state_bytes for kind in model.kinds)),
         stored_bytes=stored,
         restored_bytes=restored,
         tiers=tiers,
         link_bytes_per_s=arguments.link_speed,
         restore_seconds=fetched / arguments.link_speed,
     )
-    if arguments.json:
-        print(msgspec.json.encode(report).decode())
-    else:
-        _show(report)
+    print_report(report, _view(report), as_json=arguments.json)
     return 0
 
 
@@ -146,15 +150,10 @@ def _half_of_the_free_disk(settings: Settings) -> tuple[int | None, str]:
     return sum(free_bytes.values()) // 2, "the default: half of what is free now"
 
 
-def _show(report: _Report) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+def _view(report: _Report) -> View:
     layers = ", ".join(f"{count} of {kind}" for kind, count in report.layers.items())
-    console.print(
-        f"{report.model_type}, {report.attention}, {report.kv_dtype}, TP {report.tp}. Layers: {layers}."
-    )
-    console.print(
-        f"Of {report.tokens} tokens, {report.cached_tokens} are in whole chunks of {report.chunk_tokens}."
-    )
+    yield (f"{report.model_type}, {report.attention}, {report.kv_dtype}, TP {report.tp}. Layers: {layers}.")
+    yield (f"Of {report.tokens} tokens, {report.cached_tokens} are in whole chunks of {report.chunk_tokens}.")
     sizes = Table("", "per rank", "all ranks", "one copy")
     for name, size in {
         "a token": report.token_bytes,
@@ -164,17 +163,17 @@ def _show(report: _Report) -> None:
     }.items():
         if size.per_rank:
             sizes.add_row(name, *map(format_size, (size.per_rank, size.all_ranks, size.one_copy)))
-    tiers = Table("tier", "size", "prompts", "size from")
-    tiers.columns[3].overflow = "fold"
+    tiers = Table("tier", "size", "prompts", Column("size from", overflow="fold"))
     for name, tier in report.tiers.items():
         known = ("", "") if tier.size_bytes is None else (format_size(tier.size_bytes), str(tier.prompts))
-        tiers.add_row(name, *known, printable(tier.source))
-    console.print(sizes, tiers)
+        tiers.add_row(name, *known, one_line(tier.source))
+    yield sizes
+    yield tiers
     speed, seconds = report.link_bytes_per_s / 1e9, report.restore_seconds
-    console.print(f"At {speed:.4g} GB/s ({8 * speed:.4g} Gbit/s) a restore takes at least {seconds:.3g} s.")
+    yield f"At {speed:.4g} GB/s ({8 * speed:.4g} Gbit/s) a restore takes at least {seconds:.3g} s."
 
 
-def _speed(text: str) -> float:
+def _link_speed(text: str) -> float:
     """Bytes a second. `Gb` is bits, as network speeds are written, and so is never taken for `GB`."""
     if match := re.fullmatch(r"(.*?)\s*(?:/\s*s|ps)", text.strip()[:100], re.IGNORECASE):
         bits = re.fullmatch(r"(.*?)(?:b|(?i:bits?))", match[1])

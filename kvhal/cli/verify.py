@@ -2,16 +2,16 @@
 
 import argparse
 
-import msgspec
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from kvhal.admin.text import flag, printable, prompt_tokens
 from kvhal.admin.verify.trial import Report, Trial
 from kvhal.admin.verify.verdicts import Outcome
 from kvhal.cli import servers
+from kvhal.cli.terminal import JSON_HELP, View, flag, print_report
 from kvhal.config import values
+from kvhal.config.wording import one_line
 
 _STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_TESTED: "yellow"}
 
@@ -21,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     servers.add_arguments(parser, "the server", "a server that should hit what the first stored", reset)
     parser.add_argument(
         "--tokens",
-        type=flag(lambda text: values.token_count(prompt_tokens(text))),
+        type=flag(lambda text: values.token_count(values.prompt_tokens(text))),
         help="the prompt's length, such as 8k (default: about 2048)",
     )
     parser.add_argument(
         "--pause", type=flag(values.duration), help="wait this long before asking again, such as 5min"
     )
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    parser.add_argument("--json", action="store_true", help=JSON_HELP)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,27 +36,22 @@ def run(arguments: argparse.Namespace) -> int:
         report = Trial(
             clients[0], clients[-1], arguments.tokens, arguments.reset, arguments.pause or 0, status.update
         ).run()
-    if arguments.json:
-        print(msgspec.json.encode(report).decode())
-    else:
-        _show(report)
+    print_report(report, _view(report), as_json=arguments.json)
     outcomes = {check.outcome for check in report.checks.values()}
     return 1 if Outcome.FAILED in outcomes else 0 if Outcome.PASSED in outcomes else 2
 
 
-def _show(report: Report) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+def _view(report: Report) -> View:
     facts = {"Model": report.model, "Namespace": report.namespace}
     facts["Prompt"] = f"{report.prompt_tokens} new tokens" if report.prompt_tokens else None
     for name, fact in facts.items():
         if fact:
-            console.print(f"{name}: {printable(fact)}")
-    table = Table("check", "outcome", "detail")
-    table.columns[2].overflow = "fold"
+            yield f"{name}: {one_line(fact)}"
+    table = Table("check", "outcome", Column("detail", overflow="fold"))
     for name, check in report.checks.items():
         reason = f"{check.reason.value.replace('_', ' ').capitalize()}: " if check.reason else ""
         outcome = Text(check.outcome.value.replace("_", " "), _STYLES[check.outcome])
-        table.add_row(name, outcome, Text(printable(reason + check.detail)))
+        table.add_row(name, outcome, Text(one_line(reason + check.detail)))
     if report.cold_seconds and report.hit_seconds:
         cold, hit = report.cold_seconds, report.hit_seconds
         change = f"{cold / hit:.1f} times faster" if cold > hit else "no faster"
@@ -65,6 +60,6 @@ def _show(report: Report) -> None:
         )
     else:
         table.add_row("speed", Text("not tested", _STYLES[Outcome.NOT_TESTED]), "it takes a hit")
-    console.print(table)
+    yield table
     if report.busy:
-        console.print("Other requests ran meanwhile: they count in the metrics too, and slow the timings.")
+        yield "Other requests ran meanwhile: they count in the metrics too, and slow the timings."

@@ -50,8 +50,8 @@ class Settings:
 
 class Resolved(NamedTuple):
     settings: Settings
-    cleared: Mapping[str, str]
-    """The settings that were given as empty, and where: that also overrides a peer's value."""
+    sources: Mapping[str, str]
+    """`settings.sources`, and where each setting was given as empty, which also overrides a peer's value."""
     notes: list[str]
     """What a peer's settings do not do here, or do differently."""
 
@@ -122,7 +122,7 @@ def resolve(
             "its socket"
         )
     cleared = {key: origin for key, (value, origin) in own.items() if value is None}
-    return Resolved(Settings(**fields, sources=sources), cleared, translation.notes)
+    return Resolved(Settings(**fields, sources=sources), sources | cleared, translation.notes)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvhal.config import values
 from kvhal.config.wording import named
 
-_LEAST_BUDGET_TOKENS = 128
+LEAST_BUDGET_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ def read_sparse(value: object) -> Sparse | None:
 
 def read_budget(value: object) -> Sparse:
     try:
-        if (tokens := values.token_count(value)) >= _LEAST_BUDGET_TOKENS:
+        if (tokens := values.token_count(value)) >= LEAST_BUDGET_TOKENS:
             return Sparse(tokens)
     except ValueError:
         pass
-    raise ValueError(f"the budget must be a whole number of tokens from {_LEAST_BUDGET_TOKENS} to 1048576")
+    raise ValueError(f"the budget must be a whole number of tokens from {LEAST_BUDGET_TOKENS} to 1048576")

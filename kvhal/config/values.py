@@ -31,7 +31,7 @@ NOTHING = ("none", "null", "false", "off", "no")
 """What people write for a path or an address that they do not want."""
 _LARGEST_SIZE = 1 << 60
 _LONGEST_TIME_S = 86_400
-_MOST_TOKENS = 1 << 20
+MOST_TOKENS = 1 << 20
 _LONGEST_TEXT = 1024
 _LONGEST_SOCKET_PATH = 107
 
@@ -78,9 +78,15 @@ def duration(value: object) -> float:
 
 
 def token_count(value: object) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", digits := text(value).strip()) or not 1 <= int(digits) <= _MOST_TOKENS:
-        raise ValueError(f"it must be a whole number from 1 to {_MOST_TOKENS}, such as 256")
+    if not re.fullmatch(r"[0-9]{1,9}", digits := text(value).strip()) or not 1 <= int(digits) <= MOST_TOKENS:
+        raise ValueError(f"it must be a whole number from 1 to {MOST_TOKENS}, such as 256")
     return int(digits)
+
+
+def prompt_tokens(value: object) -> int:
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,8})\s*([km]?)", word(value))):
+        raise ValueError("it must be a whole number from 1, such as 4096 or 32k")
+    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
 
 
 def switch(value: object) -> bool:

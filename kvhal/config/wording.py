@@ -1,4 +1,4 @@
-"""How messages quote what a user typed, without a password and without control characters."""
+"""How messages quote text from outside, without a password and without control characters."""
 
 import difflib
 import re
@@ -25,7 +25,13 @@ def named(key: object) -> str:
 
 
 def printable(text: object) -> str:
+    """Control characters become escapes."""
     return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in str(text))
+
+
+def one_line(text: str) -> str:
+    """Control characters become spaces. For text from a server, a driver or a file."""
+    return "".join(sign if sign.isprintable() else " " for sign in text)
 
 
 def nearest(key: object, names: Iterable[str], likeness: float = 0.6) -> str | None:

@@ -39,7 +39,8 @@ def adapter(kind, **keys):
 
 def test_the_usual_command_needs_no_port_and_notes_what_has_no_effect():
     flags = "--l1-size-gb 0.5 --eviction-policy LRU --chunk-size 256 --host localhost"
-    assert translated(*flags.split()) == (Settings(1 << 29, server=ports.socket_of(5555)), {}, [])
+    sources = {"memory_size": "--l1-size-gb in the flags", "server": "--port in the defaults"}
+    assert translated(*flags.split()) == (Settings(1 << 29, server=ports.socket_of(5555)), sources, [])
     idle = "--eviction-policy ARC --chunk-size 16 --host 0.0.0.0 --max-workers 4"
     idle += " --l1-use-lazy --eviction-ratio 1"
     notes = "\n".join(translated(*idle.split()).notes)

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from kvhal.admin.text import printable
+from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
 
 _NAME = "config.json"
@@ -47,7 +47,7 @@ def _download(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, _NAME))
     except Exception as error:  # noqa: BLE001 - the hub's client raises its HTTP library's errors too
-        cause = printable(str(error).strip().partition("\n")[0][:200])
+        cause = one_line(str(error).strip().partition("\n")[0][:200])
         raise SetupError(
             f"{name} is not a path, and the hub did not give its {_NAME} ({cause}); check the name, log in "
             "for a gated model, or give the file"

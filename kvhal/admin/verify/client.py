@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvhal.admin.text import printable
 from kvhal.admin.verify.answers import Step
 from kvhal.admin.verify.figures import Figures
+from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -100,7 +100,7 @@ class Client:
         with self._open("/v1/models") as reply:
             models = self._decode(self._body(reply, "/v1/models"), _Models).data
         if not (found := [model for model in models if name in (None, model.id)]):
-            names = printable(", ".join(model.id for model in models[:10])) or "none"
+            names = one_line(", ".join(model.id for model in models[:10])) or "none"
             raise SetupError(f"{self.url} does not serve {name or 'a model'}; for --model it has: {names}")
         self.model, self.longest_tokens = found[0].id, found[0].max_model_len
 
@@ -167,7 +167,7 @@ class Client:
                 f"{self.url}{path} did not answer within {self._timeout_s:g} s; try a longer --timeout"
             ) from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            cause = printable(str(error)[:200]) or type(error).__name__
+            cause = one_line(str(error)[:200]) or type(error).__name__
             raise SetupError(
                 f"cannot talk to {self.url} ({cause}); check the URL, and that vLLM has started"
             ) from None
@@ -192,4 +192,4 @@ class Client:
 
 
 def _excerpt(data: bytes) -> str:
-    return printable(data[:300].decode(errors="replace")).strip()
+    return one_line(data[:300].decode(errors="replace")).strip()
