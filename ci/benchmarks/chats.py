@@ -11,7 +11,7 @@ from benchmarks.models import require_same, small_llama, text
 from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import LMCACHE_MODES, Engine, Rig, kvhal_connector
 from kvhal.admin.verify.client import Completion
-from kvhal.admin.verify.figures import Span
+from kvhal.admin.verify.metrics import Delta
 from kvhal.bench.timing import Spread
 
 USERS, TURNS, ROUNDS = 8, 4, 3
@@ -45,7 +45,7 @@ def rows(rig: Rig) -> list[Row]:
     texts = [text(generator, TEXT_TOKENS) for _ in range(USERS)]
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda engine: _read(engine, texts), engines.values()))
-    before, order = engines["kvhal"].figures(), list(engines)
+    before, order = engines["kvhal"].scrape(), list(engines)
     means, tails, shares = ({name: list[float]() for name in engines} for _ in range(3))
     all_ms = {name: list[float]() for name in engines}
     for _ in range(ROUNDS):
@@ -61,7 +61,7 @@ def rows(rig: Rig) -> list[Row]:
             for other in others:
                 require_same(one.steps, other.steps)
         order.append(order.pop(0))
-    _require_real_hits(Span(before, engines["kvhal"].figures()))
+    _require_real_hits(Delta(before, engines["kvhal"].scrape()))
     share = statistics.fmean(shares["kvhal"])
     return [
         _row("mean", means, {name: statistics.fmean(times) for name, times in all_ms.items()}),
@@ -101,10 +101,11 @@ def _play(engine: Engine, chats: list[list[Turn]]) -> list[Completion]:
         return [one for turns in users.map(lambda chat: list(map(take, chat)), chats) for one in turns]
 
 
-def _require_real_hits(span: Span) -> None:
+def _require_real_hits(delta: Delta) -> None:
     """vLLM counts a token as cached even if its load then fails."""
-    restored, offered = span.rises("restored_tokens"), span.rise("vllm:external_prefix_cache_hits")
-    if span.rises("failed_restores") or sum(restored.values()) < offered or not restored.get("disk"):
+    restored = delta.increases("restored_tokens")
+    offered = delta.increase("vllm:external_prefix_cache_hits")
+    if delta.increases("failed_restores") or sum(restored.values()) < offered or not restored.get("disk"):
         raise UnprovenError(f"kvhal offered {offered} tokens, and restored {restored}")
 
 

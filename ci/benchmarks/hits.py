@@ -28,7 +28,7 @@ from benchmarks.servers import (
 )
 from kvhal.admin.verify.answers import Step
 from kvhal.admin.verify.client import Completion
-from kvhal.admin.verify.figures import Span
+from kvhal.admin.verify.metrics import Delta
 from kvhal.bench.timing import Spread
 from kvhal.format.record import record_bytes
 
@@ -229,27 +229,27 @@ def _proven_hit(
         return [server.counter(f"lookup_hit_{level}_tokens") for level in ("l1", "l2")] if server else []
 
     engine.forget_device_cache()
-    before, peer_before = engine.figures(), peer_hits()
+    before, peer_before = engine.scrape(), peer_hits()
     hit = _ask(engine, prompt, HIT_TOKENS)
     time.sleep(0.05)  # What a cache does after a hit must not slow the floor.
     own_hit = _ask(engine, prompt, HIT_TOKENS)
-    span = Span(before, engine.figures())
+    delta = Delta(before, engine.scrape())
     if server:
         # It counts a moment later, and looks vLLM's own hit up too.
         rig.until(lambda: sum(peer_hits()) > sum(peer_before), "LMCache to count the hit")
         lower = peer_hits()[1] - peer_before[1]
         served = {server.lower_tier: lower} if lower else {"memory": HIT_TOKENS}
     else:
-        served = span.rises("restored_tokens")
-    check_hit(engine.name, contender.tier, served, span, [hit.steps, own_hit.steps], answer)
+        served = delta.increases("restored_tokens")
+    check_hit(engine.name, contender.tier, served, delta, [hit.steps, own_hit.steps], answer)
     return hit, own_hit
 
 
 def check_hit(
-    name: str, tier: str, served: dict[str, int], span: Span, got: list[list[Step]], answer: list[Step]
+    name: str, tier: str, served: dict[str, int], delta: Delta, got: list[list[Step]], answer: list[Step]
 ) -> None:
-    """`span` covers one hit through the connector and one of vLLM's own."""
-    counted = [span.rise(f"vllm:{kind}prefix_cache_hits") for kind in ("external_", "")]
+    """`delta` covers one hit through the connector and one of vLLM's own."""
+    counted = [delta.increase(f"vllm:{kind}prefix_cache_hits") for kind in ("external_", "")]
     if served != {tier: HIT_TOKENS} or counted != [HIT_TOKENS] * 2:
         raise UnprovenError(f"{name} did not hit in {tier}: it served {served}, and vLLM counted {counted}")
     if any(steps != answer for steps in got):

@@ -11,7 +11,7 @@ from benchmarks.models import SMOLLM2, require_same, small_llama, text
 from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import CHUNK_TOKENS, Engine, Model, Rig, kvhal_connector
 from kvhal.admin.verify.answers import Step
-from kvhal.admin.verify.figures import Span
+from kvhal.admin.verify.metrics import Delta
 from kvhal.bench.timing import Spread
 
 FEWEST_ROUNDS = 200
@@ -51,7 +51,7 @@ def _measure(rig: Rig, label: str, model: Model, *, chunks: int, most_rounds: in
     }
     for engine in engines.values():
         engine.await_start()
-    before, generator, order = engines["kvhal"].figures(), random.Random(0), list(engines)
+    before, generator, order = engines["kvhal"].scrape(), random.Random(0), list(engines)
     first_ms: dict[str, list[float]] = {name: [] for name in engines}
     rates: dict[str, list[float]] = {name: [] for name in engines}
     with ThreadPoolExecutor(USERS) as threads:
@@ -68,7 +68,7 @@ def _measure(rig: Rig, label: str, model: Model, *, chunks: int, most_rounds: in
             order.reverse()
             if is_precise(*first_ms.values()) and is_precise(*rates.values()):
                 break
-    stored = Span(before, engines["kvhal"].figures()).rise("stored_tokens")
+    stored = Delta(before, engines["kvhal"].scrape()).increase("stored_tokens")
     if stored != (sent := (number + 1) * USERS * chunks * CHUNK_TOKENS):
         raise UnprovenError(f"kvhal stored {stored} of {sent} tokens, so it did not do all its work")
     return [

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.row import UnprovenError
 from kvhal.admin.verify.client import Client
-from kvhal.admin.verify.figures import Figures
+from kvhal.admin.verify.metrics import Scrape
 from kvhal.errors import SetupError
 
 HOST = "127.0.0.1"
@@ -71,9 +71,9 @@ class Engine:
         for token in range(3):  # A connector introduces itself in the first steps.
             self.client.complete([token + 300] * 4, 2)
 
-    def figures(self) -> Figures:
+    def scrape(self) -> Scrape:
         """They travel only with engine steps."""
-        if (figures := self.client.figures()) is None:
+        if (figures := self.client.scrape()) is None:
             raise UnprovenError(f"{self.name} shows no metrics")
         return figures
 

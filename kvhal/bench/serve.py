@@ -1,19 +1,16 @@
 """Times a running vLLM server's first token: cold, from vLLM's own prefix cache, and restored by kvhal.
 
-Each round is the trial that `kvhal verify` makes, so a hit gets a figure only once it is proven.
+Each round is one run of `kvhal verify`, so a hit gets a figure only once it is proven.
 """
 
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from kvhal.admin.verify import trial
+from kvhal.admin.verify import verifier
 from kvhal.admin.verify.client import Client
 from kvhal.admin.verify.verdicts import Outcome
 from kvhal.bench.timing import Spread
-
-# Less than any block, so that vLLM's own hit and kvhal's end at the same token.
-TAIL_TOKENS = 8
 
 
 class Result(Struct):
@@ -36,10 +33,6 @@ class Report(Struct):
     """A length with a round that proved no hit, or gave a wrong answer, has no result."""
 
 
-class _UnprovenError(Exception):
-    pass
-
-
 def measure_server(
     writer: Client,
     reader: Client,
@@ -47,25 +40,26 @@ def measure_server(
     prefix_tokens: Sequence[int | None],
     rounds: int,
     may_reset: bool,
-    say: Callable[[str], None],
+    progress: Callable[[str], None],
 ) -> Report:
     """`reader` is `writer`, or a second server that shares a tier with it."""
     report = Report(writer.model, rounds)
     for prefix in prefix_tokens:
-        tokens = prefix and prefix + TAIL_TOKENS
-        trials = [trial.Trial(writer, reader, tokens, may_reset, 0, say) for _ in range(1 + rounds)]
-        try:
-            report.results.append(_measure(trials))
-        except _UnprovenError as error:
-            report.failures.append(str(error))
+        tokens = prefix and prefix + verifier.TAIL_TOKENS
+        runs = [verifier.Verifier(writer, reader, tokens, may_reset, 0, progress) for _ in range(1 + rounds)]
+        for run in runs:
+            if failure := _why_unproven(run.run()):
+                report.failures.append(failure)
+                break
+        else:
+            report.results.append(_summarize(runs[1:]))  # The first round only warms up.
     return report
 
 
-def _measure(rounds: list[trial.Trial]) -> Result:
-    """The first round only warms up."""
-    reports = [_proven(one.run()) for one in rounds][1:]
+def _summarize(runs: list[verifier.Verifier]) -> Result:
+    reports = [run.report for run in runs]
     hits = [1e3 * (report.hit_seconds or 0) for report in reports]
-    own = [1e3 * one.own_hit.first_token_s for one in rounds[1:] if one.own_hit]
+    own = [1e3 * run.own_hit.first_token_s for run in runs if run.own_hit]
     paired = len(own) == len(hits)
     return Result(
         prompt_tokens=reports[0].prompt_tokens,
@@ -78,7 +72,7 @@ def _measure(rounds: list[trial.Trial]) -> Result:
     )
 
 
-def _proven(report: trial.Report) -> trial.Report:
+def _why_unproven(report: verifier.Report) -> str | None:
     checks = report.checks
     faults = [check.detail for check in checks.values() if check.outcome is Outcome.FAILED]
     faults += ["other requests ran meanwhile; measure an idle server"] if report.busy else []
@@ -86,7 +80,5 @@ def _proven(report: trial.Report) -> trial.Report:
         checks[name].detail for name in ("hit", "answer") if checks[name].outcome is not Outcome.PASSED
     ]
     faults += [] if report.restored_tokens else ["kvhal's figures on /metrics do not show the hit"]
-    if faults:
-        length = f" of {report.prompt_tokens} tokens" if report.prompt_tokens else ""
-        raise _UnprovenError(f"no proven hit for a prompt{length}: {faults[0]}")
-    return report
+    length = f" of {report.prompt_tokens} tokens" if report.prompt_tokens else ""
+    return f"no proven hit for a prompt{length}: {faults[0]}" if faults else None

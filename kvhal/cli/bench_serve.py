@@ -5,8 +5,9 @@ import argparse
 from rich.console import Console
 from rich.table import Table
 
+from kvhal.admin.verify.verifier import TAIL_TOKENS
 from kvhal.bench.plot import Panel
-from kvhal.bench.serve import TAIL_TOKENS, Report, Result, measure_server
+from kvhal.bench.serve import Report, Result, measure_server
 from kvhal.bench.timing import Spread
 from kvhal.cli import servers
 from kvhal.cli.bench import count
@@ -43,7 +44,7 @@ def measure(arguments: argparse.Namespace) -> Report:
             prefix_tokens=prefixes or [None],
             rounds=arguments.rounds,
             may_reset=arguments.reset,
-            say=status.update,
+            progress=status.update,
         )
 
 

@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvhal.admin.verify.trial import Report, Trial
 from kvhal.admin.verify.verdicts import Outcome
+from kvhal.admin.verify.verifier import Report, Verifier
 from kvhal.cli import servers
 from kvhal.cli.terminal import JSON_HELP, View, flag, print_report
 from kvhal.config import values
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     clients = servers.connect(arguments)
     with Console(stderr=True).status("") as status:
-        report = Trial(
+        report = Verifier(
             clients[0], clients[-1], arguments.tokens, arguments.reset, arguments.pause or 0, status.update
         ).run()
     print_report(report, _view(report), as_json=arguments.json)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from kvhal.admin.verify import trial, verdicts
+from kvhal.admin.verify import verdicts, verifier
 from kvhal.admin.verify.answers import Step, compare
-from kvhal.admin.verify.figures import Figures, Span
+from kvhal.admin.verify.metrics import Delta, Scrape
 from kvhal.cli import main
 
 PLAIN_VLLM = 'vllm:request_success_total{engine="0"} 0\n'
@@ -48,7 +48,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     monkeypatch.setenv("COLUMNS", "300")
-    monkeypatch.setattr(trial, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(verifier, "_MAX_WAIT_S", 0.05)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.url, running.seen = f"http://127.0.0.1:{running.server_port}", []
         running.pages = {
@@ -205,9 +205,9 @@ def test_only_a_near_tie_excuses_another_token(second_step, wrong, words):
 def span(*names, **counts):
     """One in which these rose, each of `names` by 1."""
     start = Counter({"namespace_info.same": 1})
-    return Span(
+    return Delta(
         *(
-            Figures(values, True, True, "0", 1, 0)
+            Scrape(values, True, True, "0", 1, 0)
             for values in (start, start + Counter(names) + Counter(counts))
         )
     )
@@ -232,7 +232,7 @@ def test_the_rarer_misses(replay, elsewhere, reason):
 @pytest.mark.parametrize(("elsewhere", "reason"), [(False, "evicted"), (True, "not_shared")])
 def test_a_miss_behind_a_sidecar_does_not_rule_out_its_tiers(elsewhere, reason):
     start = Counter({"namespace_info.same": 1, "tier_healthy.sidecar": 1})
-    still = Span(*2 * [Figures(start, True, True, "0", 1, 0)])
+    still = Delta(*2 * [Scrape(start, True, True, "0", 1, 0)])
     check = verdicts.judge_hit(still, still, 512, None, elsewhere=elsewhere)
     assert check.reason.value == reason
     assert "a sidecar's own tier is failing; kvhal status" in check.detail

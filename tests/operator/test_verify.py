@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from kvhal.admin.verify import trial
+from kvhal.admin.verify import verifier
 from kvhal.cli import main
 from tests.connectors.vllm.server import Server, connector, eventually
 from tests.connectors.vllm_models import models
@@ -29,7 +29,7 @@ seeds = itertools.count()
 
 @pytest.fixture(autouse=True)
 def seeded_prompts(monkeypatch, request):
-    monkeypatch.setattr(trial, "_NOISE", random.Random(request.node.name))
+    monkeypatch.setattr(verifier, "_RANDOM", random.Random(request.node.name))
 
 
 @pytest.fixture(scope="module")

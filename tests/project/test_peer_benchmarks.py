@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kvhal.admin.verify.answers import Step
-from kvhal.admin.verify.figures import Figures, Span
+from kvhal.admin.verify.metrics import Delta, Scrape
 
 CI = Path(__file__).parents[2] / "ci"
 ANSWER = [Step("a", {"a": -1.0, "b": -2.0})]
@@ -24,7 +24,7 @@ def part(monkeypatch):
 
 def span(external, own):
     counts = Counter({"vllm:external_prefix_cache_hits": external, "vllm:prefix_cache_hits": own})
-    return Span(*(Figures(values, True, True, "0", 1, 0) for values in (Counter(), counts)))
+    return Delta(*(Scrape(values, True, True, "0", 1, 0) for values in (Counter(), counts)))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Both in nats. bfloat16 spaces logits from 32 to 64 by 0.25, so one rounding can move a token that far.
+# Limits in nats. bfloat16 spaces logits from 32 to 64 by 0.25, so one rounding can move a token that far.
 NEAR_TIE = 0.3
 MOST_DRIFT = 0.6
 
@@ -11,11 +11,11 @@ MOST_DRIFT = 0.6
 class Step(NamedTuple):
     token: str
     logprobs: dict[str, float]
-    """Of the likeliest tokens, the chosen one among them."""
+    """The log-probabilities of the likeliest tokens, which include the chosen one."""
 
 
 class Comparison(NamedTuple):
-    """The closest sorts first."""
+    """The comparison with the closest answer sorts first."""
 
     wrong: bool
     drift: float

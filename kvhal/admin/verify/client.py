@@ -1,24 +1,25 @@
 """A vLLM server, over HTTP. It connects to the URL's host alone: no proxy is used, no redirect followed."""
 
 import contextlib
-import http.client
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 
 from kvhal.admin.verify.answers import Step
-from kvhal.admin.verify.figures import Figures
+from kvhal.admin.verify.metrics import Scrape
 from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _LARGEST_REPLY_BYTES = 32 << 20
-_RIVAL_TOKENS = 5
+_TOP_LOGPROBS = 5
+_ANY_STATUS = range(100, 1000)
 
 Shape = TypeVar("Shape")
 
@@ -96,18 +97,18 @@ class Client:
         self.longest_tokens: int | None = None
 
     def choose_model(self, name: str | None) -> None:
-        """By default the first that the server lists, which is the base model."""
+        """The default is the first model that the server lists, which is the base model."""
         with self._open("/v1/models") as reply:
-            models = self._decode(self._body(reply, "/v1/models"), _Models).data
+            models = self._decode(reply.read(_LARGEST_REPLY_BYTES), _Models).data
         if not (found := [model for model in models if name in (None, model.id)]):
             names = one_line(", ".join(model.id for model in models[:10])) or "none"
             raise SetupError(f"{self.url} does not serve {name or 'a model'}; for --model it has: {names}")
         self.model, self.longest_tokens = found[0].id, found[0].max_model_len
 
     def complete(self, prompt: Sequence[int], new_tokens: int) -> Completion:
-        """Greedy, whatever the model's own defaults are."""
+        """Sampling is greedy, whatever the model's own defaults are."""
         body = {"model": self.model, "prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True}
-        body |= {"temperature": 0, "repetition_penalty": 1, "logprobs": _RIVAL_TOKENS}
+        body |= {"temperature": 0, "repetition_penalty": 1, "logprobs": _TOP_LOGPROBS}
         body |= {
             "return_tokens_as_token_ids": True,
             "stream": True,
@@ -115,7 +116,6 @@ class Client:
         }
         completion, started, room = Completion(), time.monotonic(), _LARGEST_REPLY_BYTES
         with self._open("/v1/completions", body) as reply:
-            self._require_success(reply, "/v1/completions")
             while line := reply.readline(room):
                 room -= len(line)
                 if not line.startswith(b"data:") or b"[DONE]" in line[:16]:
@@ -131,58 +131,57 @@ class Client:
         self._completions += 1
         return completion
 
-    def figures(self) -> Figures | None:
+    def scrape(self) -> Scrape | None:
         """None if vLLM's metrics cannot be read there."""
-        with self._open("/metrics") as reply:
+        with self._open("/metrics", accept=_ANY_STATUS) as reply:
             page = reply.read(_LARGEST_REPLY_BYTES).decode(errors="replace") if reply.status == 200 else ""
-        figures = Figures.parse(page, self._completions, self._engine)
-        if figures is not None and figures.engines > 1:
+        scrape = Scrape.parse(page, self._completions, self._engine)
+        if scrape is not None and scrape.engines > 1:
             # Each data-parallel engine has a cache of its own, so stay with one.
-            self._engine = self._headers["X-data-parallel-rank"] = figures.engine
-        return figures
+            self._engine = self._headers["X-data-parallel-rank"] = scrape.engine
+        return scrape
 
     def reset_prefix_cache(self) -> bool:
-        """vLLM's own; kvhal keeps its entries. False while requests hold blocks."""
-        with self._open("/reset_prefix_cache", {}) as reply:
-            if reply.status in (404, 405):
+        """Empties vLLM's own cache; kvhal keeps its entries. Returns False while requests hold blocks."""
+        with self._open("/reset_prefix_cache", {}, accept=(200, 404, 405)) as reply:
+            if reply.status != 200:
                 raise SetupError(
                     f"{self.url} has no /reset_prefix_cache; start vLLM with VLLM_SERVER_DEV_MODE=1, or "
                     "give a second server's URL in place of --reset"
                 )
-            body = self._body(reply, "/reset_prefix_cache")
+            body = reply.read(_LARGEST_REPLY_BYTES)
         return not body or self._decode(body, _Reset).success  # Older releases do not say.
 
     @contextlib.contextmanager
-    def _open(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+    def _open(
+        self, path: str, body: object = None, accept: Container[int] = (200,)
+    ) -> Iterator[HTTPResponse]:
+        kind = HTTPSConnection if self._secure else HTTPConnection
         port = kind.default_port if self._port is None else self._port
         try:
             with contextlib.closing(kind(self._host, port, timeout=self._timeout_s)) as connection:
                 data = None if body is None else msgspec.json.encode(body)
                 connection.request("GET" if data is None else "POST", self._root + path, data, self._headers)
                 with connection.getresponse() as reply:
+                    if reply.status not in accept:
+                        raise self._refusal(reply, path)
                     yield reply
         except TimeoutError:
             raise SetupError(
                 f"{self.url}{path} did not answer within {self._timeout_s:g} s; try a longer --timeout"
             ) from None
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
+        except (OSError, UnicodeError, HTTPException) as error:
             cause = one_line(str(error)[:200]) or type(error).__name__
             raise SetupError(
                 f"cannot talk to {self.url} ({cause}); check the URL, and that vLLM has started"
             ) from None
 
-    def _body(self, reply: http.client.HTTPResponse, path: str) -> bytes:
-        self._require_success(reply, path)
-        return reply.read(_LARGEST_REPLY_BYTES)
-
-    def _require_success(self, reply: http.client.HTTPResponse, path: str) -> None:
+    def _refusal(self, reply: HTTPResponse, path: str) -> SetupError:
         if reply.status in (401, 403):
-            raise SetupError(f"{self.url} wants another API key; set {KEY_VARIABLE}, or give --api-key")
+            return SetupError(f"{self.url} wants another API key; set {KEY_VARIABLE}, or give --api-key")
         if 300 <= reply.status < 400:
-            raise SetupError(f"{self.url}{path} redirects elsewhere; give the server's own URL")
-        if reply.status != 200:
-            raise SetupError(f"{self.url}{path} answered {reply.status}: {_excerpt(reply.read(1000))}")
+            return SetupError(f"{self.url}{path} redirects elsewhere; give the server's own URL")
+        return SetupError(f"{self.url}{path} answered {reply.status}: {_excerpt(reply.read(1000))}")
 
     def _decode(self, data: bytes, shape: type[Shape]) -> Shape:
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from kvhal.admin.verify.figures import Span
+from kvhal.admin.verify.metrics import Delta
 
 
 class Outcome(Enum):
@@ -52,10 +52,10 @@ _NO_ROOM = "the memory tier had no room; raise memory_size, or add a lower tier"
 _DEVICE_ERROR = f"the copy between device and host failed; {_SEE_LOG}"
 
 
-def judge_store(store: Span, tokens: int) -> Check:
+def judge_store(store: Delta, tokens: int) -> Check:
     if store.after.role == "kv_consumer":
         return failed(Reason.NOTHING_WRITTEN, "its kv_role is kv_consumer, which never stores; use kv_both")
-    stored, dropped = store.rise("stored_tokens"), store.rises("dropped_tokens")
+    stored, dropped = store.increase("stored_tokens"), store.increases("dropped_tokens")
     if stored >= tokens and store.busy:
         return not_tested(
             f"{stored} tokens were stored, but other requests ran too; only a hit can tell whose"
@@ -72,18 +72,18 @@ def judge_store(store: Span, tokens: int) -> Check:
     return failed(Reason.NOTHING_WRITTEN, f"{share}, and no fault was counted; see vLLM's log")
 
 
-def judge_tiers(store: Span, replay: Span | None) -> Check:
+def judge_tiers(store: Delta, replay: Delta | None) -> Check:
     """A hit from memory would hide a broken tier below it."""
-    spans = [store, replay] if replay else [store]
-    if any(span.failing_tiers for span in spans):
-        return failed(Reason.TIER_UNREACHABLE, _unreachable(*spans))
-    if damaged := [tier for span in spans for tier in span.rises("corrupt_records")]:
+    deltas = [store, replay] if replay else [store]
+    if any(delta.failing_tiers for delta in deltas):
+        return failed(Reason.TIER_UNREACHABLE, _unreachable(*deltas))
+    if damaged := [tier for delta in deltas for tier in delta.increases("corrupt_records")]:
         return failed(Reason.CHECKSUM_FAILED, f"{damaged[0]} gave damaged records, which were dropped")
     if not (tiers := list(store.after.tiers)):
         return not_tested("there is no tier below memory")
     if tiers == ["sidecar"]:
         return passed("the sidecar answers; kvhal status shows its tiers")
-    written, unwritten = store.rises("written_records"), store.rises("unwritten_records")
+    written, unwritten = store.increases("written_records"), store.increases("unwritten_records")
     if missed := [tier for tier in tiers if tier in unwritten and tier not in written]:
         return failed(Reason.NOTHING_WRITTEN, f"{missed[0]} took no record: it is too small, or too slow")
     if not written:
@@ -93,19 +93,22 @@ def judge_tiers(store: Span, replay: Span | None) -> Check:
     return passed(", ".join(counts) + (", other requests' included" if store.busy else ""))
 
 
-def judge_hit(store: Span, replay: Span, tokens: int, cached_tokens: int | None, *, elsewhere: bool) -> Check:
+def judge_hit(
+    store: Delta, replay: Delta, tokens: int, cached_tokens: int | None, *, elsewhere: bool
+) -> Check:
     """`cached_tokens` belongs to this request alone, but counts vLLM's own hit and a load that failed."""
-    restored, failures = replay.rises("restored_tokens"), replay.rises("failed_restores")
+    restored, failures = replay.increases("restored_tokens"), replay.increases("failed_restores")
     offered = cached_tokens is None or cached_tokens >= tokens
-    if offered and not failures and sum(restored.values()) < tokens <= replay.rise("vllm:prefix_cache_hits"):
+    restored_tokens, own_hit_tokens = sum(restored.values()), replay.increase("vllm:prefix_cache_hits")
+    if offered and not failures and restored_tokens < tokens <= own_hit_tokens:
         if cached_tokens is not None or not replay.busy:
             return not_tested("vLLM's own prefix cache still held the prompt, so kvhal was not asked")
         return not_tested("kvhal did not restore it, but vLLM's own prefix cache may have served it")
-    if not offered or sum(restored.values()) < tokens:
+    if not offered or restored_tokens < tokens:
         reason, cause = _explain_miss(store, replay, elsewhere)
         if replay.busy:
             return failed(reason, f"a miss; other requests ran too, but most likely {cause}")
-        return failed(reason, f"{sum(restored.values())} of {tokens} tokens were restored, as {cause}")
+        return failed(reason, f"{restored_tokens} of {tokens} tokens were restored, as {cause}")
     if not replay.busy:
         return passed(", ".join(f"{count} tokens from {tier}" for tier, count in restored.items()))
     if cached_tokens is None:
@@ -128,8 +131,8 @@ def judge_hit_unmetered(cached_tokens: int | None) -> Check:
     )
 
 
-def _explain_miss(store: Span, replay: Span, elsewhere: bool) -> tuple[Reason, str]:
-    writer, reader, failures = store.before, replay.after, replay.rises("failed_restores")
+def _explain_miss(store: Delta, replay: Delta, elsewhere: bool) -> tuple[Reason, str]:
+    writer, reader, failures = store.before, replay.after, replay.increases("failed_restores")
     if reader.role == "kv_producer":
         return Reason.LOADS_OFF, "its kv_role is kv_producer, which never loads; use kv_both"
     if writer.namespace != reader.namespace:
@@ -138,7 +141,7 @@ def _explain_miss(store: Span, replay: Span, elsewhere: bool) -> tuple[Reason, s
             "weights, model settings, dtypes, parallel sizes, vLLM release, platform and namespace must agree"
         )
     if "corrupt" in failures:
-        tiers = " and ".join(replay.rises("corrupt_records")) or "a tier"
+        tiers = " and ".join(replay.increases("corrupt_records")) or "a tier"
         return (
             Reason.CHECKSUM_FAILED,
             f"a record from {tiers} was damaged and has been dropped; check that store",
@@ -158,11 +161,11 @@ def _explain_miss(store: Span, replay: Span, elsewhere: bool) -> tuple[Reason, s
         )
         return reason, f"{likely}, or a sidecar's own tier is failing; kvhal status on its host tells which"
     if elsewhere and "missing" not in failures:
-        if not store.rises("written_records"):
+        if not store.increases("written_records"):
             return Reason.NOTHING_WRITTEN, (
                 "nothing left the first server's own memory; give both one disk_path, remote_url or server"
             )
-        wrote_to, looked_in = (" and ".join(figures.tiers) or "memory" for figures in (writer, reader))
+        wrote_to, looked_in = (" and ".join(scrape.tiers) or "memory" for scrape in (writer, reader))
         return Reason.NOT_SHARED, (
             f"the first server wrote to {wrote_to} and the second looked in {looked_in}; unless the prompt "
             "was evicted since, these are different folders or stores"
@@ -173,6 +176,6 @@ def _explain_miss(store: Span, replay: Span, elsewhere: bool) -> tuple[Reason, s
     return Reason.EVICTED, f"it was stored, and has since been evicted or deleted; raise {sizes}"
 
 
-def _unreachable(*spans: Span) -> str:
-    tiers = " and ".join(sorted({tier for span in spans for tier in span.failing_tiers})) or "a tier"
+def _unreachable(*deltas: Delta) -> str:
+    tiers = " and ".join(sorted({tier for delta in deltas for tier in delta.failing_tiers})) or "a tier"
     return f"{tiers} fails or does not answer (a disk may be full or read-only); {_SEE_LOG}"

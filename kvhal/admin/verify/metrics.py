@@ -9,23 +9,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvhal.errors import SetupError
 from kvhal.stats import METRICS
 
-_OURS = "vllm:kvhal_"
+_KVHAL_PREFIX = "vllm:kvhal_"
 
 
 @dataclass(frozen=True)
-class Figures:
+class Scrape:
     values: Counter[str]
-    """kvhal's as `Stats` names them, and vLLM's own under their full names."""
+    """kvhal's metrics as `Stats` names them, and vLLM's own under their full names."""
     has_kvhal: bool
     prefix_caching: bool
     engine: str
     engines: int
     own_requests: int
-    """How many this client had made by then."""
+    """How many requests this client had made by then."""
 
     @classmethod
-    def parse(cls, page: str, own_requests: int, engine: str | None) -> "Figures | None":
-        """None unless it is a page of vLLM's metrics. By default it reads the first engine's."""
+    def parse(cls, page: str, own_requests: int, engine: str | None) -> "Scrape | None":
+        """None unless `page` holds vLLM's metrics. By default it reads the first engine's."""
         try:
             families = list(text_string_to_metric_families(page))
         except (ValueError, IndexError):
@@ -43,13 +43,13 @@ class Figures:
         for sample in samples:
             if sample.labels.get("engine", engine) != engine:
                 continue
-            name = sample.name.removeprefix(_OURS).removesuffix("_total")
+            name = sample.name.removeprefix(_KVHAL_PREFIX).removesuffix("_total")
             if name in METRICS and (label := METRICS[name].label):
                 name += f".{sample.labels.get(label, '')}"
             values[name] += int(sample.value)
             if name == "vllm:cache_config_info":
                 prefix_caching = sample.labels.get("enable_prefix_caching") != "False"
-        has_kvhal = any(family.name.startswith(_OURS) for family in families)
+        has_kvhal = any(family.name.startswith(_KVHAL_PREFIX) for family in families)
         return cls(values, has_kvhal, prefix_caching, engine, len(engines), own_requests)
 
     @property
@@ -67,24 +67,24 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Span:
-    """Other requests can only add to a rise. So a counter that stood still proves something on any server."""
+class Delta:
+    """Two scrapes. Other requests only add to counters, so one that stood still proves something anywhere."""
 
-    before: Figures
-    after: Figures
+    before: Scrape
+    after: Scrape
 
     def __post_init__(self) -> None:
-        if self.rise("vllm:request_success") < 0:
+        if self.increase("vllm:request_success") < 0:
             raise SetupError(
                 "the server's counters went down: it has restarted, or the URL is a balancer's; give the URL "
                 "of one server"
             )
 
-    def rise(self, name: str) -> int:
+    def increase(self, name: str) -> int:
         return self.after.values[name] - self.before.values[name]
 
-    def rises(self, name: str) -> dict[str, int]:
-        """By label, of those that rose."""
+    def increases(self, name: str) -> dict[str, int]:
+        """The increase for each label of the metric that had one."""
         return _by_label(self.after.values - self.before.values, name)
 
     @property
@@ -92,14 +92,16 @@ class Span:
         """Whether anyone else's request ran meanwhile."""
         ours = self.after.own_requests - self.before.own_requests
         unfinished = ("vllm:num_requests_running", "vllm:num_requests_waiting")
-        return self.rise("vllm:request_success") > ours or any(
-            figures.values[name] for figures in (self.before, self.after) for name in unfinished
+        return self.increase("vllm:request_success") > ours or any(
+            scrape.values[name] for scrape in (self.before, self.after) for name in unfinished
         )
 
     @property
     def failing_tiers(self) -> list[str]:
         return [
-            tier for tier, works in self.after.tiers.items() if not works or self.rise(f"tier_errors.{tier}")
+            tier
+            for tier, works in self.after.tiers.items()
+            if not works or self.increase(f"tier_errors.{tier}")
         ]
 
 
