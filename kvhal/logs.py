@@ -4,19 +4,24 @@ import functools
 import logging
 import os
 from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
-from kvhal.config.peers import logs as peer_logs
+from kvhal.config import values
+from kvhal.config.peers.section import is_on
 from kvhal.config.settings import LEVEL_VARIABLE, log_once
 from kvhal.errors import SetupError
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_LEVEL_VARIABLES = (LEVEL_VARIABLE, "LMCACHE_LOG_LEVEL", "UCM_LOG_LEVEL")
+_LEVEL_ALIASES = {"TRACE": "DEBUG", "WARN": "WARNING", "ERR": "ERROR", "FATAL": "CRITICAL", "OFF": "CRITICAL"}
+_FOLDER_VARIABLE = "UCM_LOG_PATH"
 _FORMAT = ("%(levelname)s %(asctime)s kvhal: %(message)s", "%m-%d %H:%M:%S")
 _FILE_BYTES = 5 << 20
 _OLD_FILES = 9
 
 
 class _DefaultLevel(int):
-    """Told apart from a level that the program chose, which a later default must not replace."""
+    """A default level, told apart from one that the program chose, which a later default must not replace."""
 
 
 class _LogFile(RotatingFileHandler):
@@ -24,7 +29,7 @@ class _LogFile(RotatingFileHandler):
 
 
 def show_logs(default_level: str) -> None:
-    """Log to standard error, unless the program has its own handler, and to a peer's log folder."""
+    """Log to standard error, unless the program has its own handler, and to UCM's log folder."""
     logger = logging.getLogger("kvhal")
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
@@ -39,9 +44,9 @@ def show_logs(default_level: str) -> None:
 
 
 def _chosen_level() -> str | None:
-    for variable in (LEVEL_VARIABLE, *peer_logs.LEVEL_VARIABLES):
-        if text := os.environ.get(variable, "").strip().upper():
-            if (level := peer_logs.LEVEL_NAMES.get(text, text)) in _LEVELS:
+    for variable in _LEVEL_VARIABLES:
+        if text := values.variable(variable).upper():
+            if (level := _LEVEL_ALIASES.get(text, text)) in _LEVELS:
                 return level
             complaint = f"{variable} is {text!r}; use one of {', '.join(_LEVELS)}"
             if variable == LEVEL_VARIABLE:
@@ -52,17 +57,19 @@ def _chosen_level() -> str | None:
 
 @functools.cache
 def _add_file(logger: logging.Logger, process: int) -> None:
-    """One for each process, since rotating a shared file loses lines. It is made with its first line."""
+    """Each process has its own file, made with its first line, since rotating a shared one loses lines."""
     for inherited in [handler for handler in logger.handlers if isinstance(handler, _LogFile)]:
         logger.removeHandler(inherited)
+    name = values.variable(_FOLDER_VARIABLE)
+    if not name or not is_on(os.environ.get("UCM_LOG_TO_FILE") or True):
+        return
     try:
-        if (folder := peer_logs.folder()) is None:
-            return
+        folder = values.path(name, Path())
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK | os.X_OK):
             raise ValueError("it cannot be written")
     except (OSError, ValueError) as error:
-        logger.warning("%s has no effect (%s); give a writable folder", peer_logs.FOLDER_VARIABLE, error)
+        logger.warning("%s has no effect (%s); give a writable folder", _FOLDER_VARIABLE, error)
         return
     handler = _LogFile(
         folder / f"kvhal-{process}.log", "a", _FILE_BYTES, _OLD_FILES, "utf-8", True, "backslashreplace"

@@ -95,11 +95,11 @@ def alternatives(policy: Policy) -> dict[str, Method]:
     }
 
 
-def passages(tokenizer: Any, tokens: int, topics: Sequence[str] = TOPICS) -> list[torch.Tensor]:
+def passages(tokenizer: Any, tokens: int) -> list[torch.Tensor]:
     """Each passage has `tokens` of context, and the text that follows."""
     from pydoc_data.topics import topics as manual
 
-    found = [tokenizer(manual[topic], verbose=False).input_ids for topic in topics]
+    found = [tokenizer(manual[topic], verbose=False).input_ids for topic in TOPICS]
     if (most := min(map(len, found)) - NEXT_TOKENS - 1) < tokens:
         raise SetupError(f"the text has room for a context of {most} tokens, not {tokens}; ask for fewer")
     return [torch.tensor(ids[: tokens + NEXT_TOKENS + 1]) for ids in found]

@@ -32,11 +32,11 @@ class RemoteUrl:
         self._text = text
 
     def with_secrets(self) -> str:
-        """Only for a settings file that the user asks for."""
+        """The whole URL. Use it only for a settings file that the user asks for."""
         return self._text
 
     def refusal(self, cause: str) -> SetupError:
-        """For a tier to raise. The cause must not quote the URL."""
+        """An error for a tier to raise. The cause must not quote the URL."""
         return SetupError(f"remote_url is {self}: {cause}")
 
     def allow_options(self, names: Collection[str]) -> None:

@@ -2,10 +2,10 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from kvhal.config import peers, values
 from kvhal.config.remote_url import RemoteUrl
@@ -23,22 +23,25 @@ LEVEL_VARIABLE = "KVHAL_LOG_LEVEL"
 
 @dataclass(frozen=True)
 class Settings:
-    """Sizes are bytes and times seconds. None means off, or chosen to fit the machine."""
+    """Sizes are bytes and times seconds. None means off, or chosen to fit the machine.
 
-    memory_size: int | None = None
-    disk_path: tuple[Path, ...] = ()
-    disk_size: int | None = None
-    disk_direct: bool = False
-    remote_url: RemoteUrl | None = None
-    server: Path | None = None
-    transfer_mode: str = "auto"
-    transfer: str = "auto"
-    platform: str | None = None
-    chunk_tokens: int = 256
-    save_decode: bool = False
-    timeout: float = 10.0
-    namespace: str = ""
-    sparse: Sparse | None = None
+    Each setting is annotated with the function that reads it as a user types it.
+    """
+
+    memory_size: Annotated[int | None, values.size] = None
+    disk_path: Annotated[tuple[Path, ...], values.folders] = ()
+    disk_size: Annotated[int | None, values.size] = None
+    disk_direct: Annotated[bool, values.switch] = False
+    remote_url: Annotated[RemoteUrl | None, RemoteUrl] = None
+    server: Annotated[Path | None, values.socket_path] = None
+    transfer_mode: Annotated[str, values.one_of("auto", "worker", "server")] = "auto"
+    transfer: Annotated[str, values.word] = "auto"
+    platform: Annotated[str | None, values.word] = None
+    chunk_tokens: Annotated[int, values.token_count] = 256
+    save_decode: Annotated[bool, values.switch] = False
+    timeout: Annotated[float, values.duration] = 10.0
+    namespace: Annotated[str, values.text] = ""
+    sparse: Annotated[Sparse | None, read_sparse] = None
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """Where each setting that is not a default came from."""
 
@@ -46,6 +49,10 @@ class Settings:
     def shares_entries(self) -> bool:
         """Whether entries outlive this process, or reach another."""
         return any((self.disk_path, self.remote_url, self.server))
+
+
+READERS = {key: hint.__metadata__[0] for key, hint in Settings.__annotations__.items() if key != "sources"}
+_PATH_SETTINGS = ("disk_path", "server")
 
 
 class Resolved(NamedTuple):
@@ -58,28 +65,6 @@ class Resolved(NamedTuple):
     def log_notes(self) -> None:
         for note in self.notes:
             log_once(note)
-
-
-def _plain(reader: Callable[[object], object]) -> Callable[[object, Path], object]:
-    return lambda value, _folder: reader(value)
-
-
-READERS: Mapping[str, Callable[[object, Path], object]] = {
-    "memory_size": _plain(values.size),
-    "disk_path": values.folders,
-    "disk_size": _plain(values.size),
-    "disk_direct": _plain(values.switch),
-    "remote_url": _plain(RemoteUrl),
-    "server": values.socket_path,
-    "transfer_mode": _plain(values.one_of("auto", "worker", "server")),
-    "transfer": _plain(values.word),
-    "platform": _plain(values.word),
-    "chunk_tokens": _plain(values.token_count),
-    "save_decode": _plain(values.switch),
-    "timeout": _plain(values.duration),
-    "namespace": _plain(values.text),
-    "sparse": _plain(read_sparse),
-}
 
 
 def load_settings(arguments: Mapping[str, object] | None = None, source: str = "the arguments") -> Settings:
@@ -97,18 +82,18 @@ def resolve(
     peer_flags: Mapping[str, object] | None = None,
 ) -> Resolved:
     """`file`, kvhal's or a peer's, takes the place of the one that a variable would name."""
-    foreign = peers.Inputs(arguments, source, file, peer_flags or {}, READERS)
+    peer_inputs = peers.Inputs(arguments, source, file, peer_flags or {}, READERS)
     own: dict[str, tuple[object, str]] = {}
-    if own_file := (None if foreign.has_file else file) or file_named_by(FILE_VARIABLE):
+    if own_file := (None if peer_inputs.has_file else file) or file_named_by(FILE_VARIABLE):
         for key, value in own_file.content.items():
             own[key] = _read(key, value, own_file.name, own_file.path.parent)
     for key, variable, value in values.variables(PREFIX, READERS):
         if variable not in (FILE_VARIABLE, LEVEL_VARIABLE):
             own[key] = _read(key, value, f"the variable {variable}", Path())
     for key, value in arguments.items():
-        if not foreign.has(key):
+        if not peer_inputs.has(key):
             own[key] = _read(key, value, source, Path())
-    translation = foreign.translate(own)
+    translation = peer_inputs.translate(own)
     chosen = {key: pair for key, pair in (translation.settings | own).items() if pair[0] is not None}
     fields: dict[str, Any] = {key: value for key, (value, _) in chosen.items()}
     sources = {key: origin for key, (_, origin) in chosen.items()}
@@ -135,8 +120,10 @@ def _read(key: str, value: object, source: str, folder: Path) -> tuple[object, s
     """The setting's value and its source. A relative path starts from `folder`."""
     if key not in READERS:
         raise SetupError(f"{named(key)!r} in {source} is not a setting; {_suggestion(key)}")
+    if values.is_blank(value):
+        return None, source
     try:
-        return (None if values.is_blank(value) else READERS[key](value, folder)), source
+        return (READERS[key](value, folder) if key in _PATH_SETTINGS else READERS[key](value)), source
     except ValueError as error:
         raise SetupError(f"{key} in {source} is {shown(value, key)}: {error}") from None
 

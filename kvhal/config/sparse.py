@@ -14,7 +14,7 @@ class Sparse:
     """How many tokens of its context a decode step reads."""
 
     def __str__(self) -> str:
-        """As a variable gives it."""
+        """The setting as JSON, the way that a variable gives it."""
         return f'{{"budget_tokens": {self.budget_tokens}}}'
 
 

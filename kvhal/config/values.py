@@ -24,9 +24,8 @@ _TIME_UNITS_MS = {
     "min": 60_000,
     "h": 3_600_000,
 }
-_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 NOTHING = ("none", "null", "false", "off", "no")
 """What people write for a path or an address that they do not want."""
 _LARGEST_SIZE = 1 << 60
@@ -40,18 +39,23 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def variable(name: str) -> str:
+    """The value of an environment variable; empty if it is unset or blank."""
+    return os.environ.get(name, "").strip()
+
+
 def variables(prefix: str, known_keys: Container[str]) -> Iterator[tuple[str, str, str]]:
     """The key, the name and the value of each variable with this prefix that is not empty."""
-    for variable, value in sorted(os.environ.items()):
-        key = variable.removeprefix(prefix).lower()
+    for name, value in sorted(os.environ.items()):
+        key = name.removeprefix(prefix).lower()
         # Kubernetes sets KVHAL_PORT, KVHAL_SERVICE_HOST and more for a service that is named kvhal.
         of_a_service = key not in known_keys and {"port", "service"} & set(key.split("_"))
-        if variable.startswith(prefix) and value.strip() and not of_a_service:
-            yield key, variable, value
+        if name.startswith(prefix) and value.strip() and not of_a_service:
+            yield key, name, value
 
 
 def size(value: object) -> int:
-    """Bytes. `GB` is 10^9; `GiB`, `Gi` and `G` are 2^30."""
+    """Returns bytes. `GB` is 10^9; `GiB`, `Gi` and `G` are 2^30."""
     number, unit = _quantity(value, "8GiB or 500 MB")
     if unit not in _SIZE_UNITS:
         raise ValueError(f"{unit!r} is not a unit of size; use B, KiB, MiB, GiB, TiB, or KB, MB, GB, TB")
@@ -61,14 +65,14 @@ def size(value: object) -> int:
 
 
 def spell_size(size_bytes: int) -> str:
-    """Exactly, as `size` reads it."""
+    """The exact size, in a form that `size` reads back."""
     units = ("B", "KB", "KiB", "MB", "MiB", "GB", "GiB", "TB", "TiB")
     unit = next(unit for unit in reversed(units) if size_bytes % _SIZE_UNITS[unit.lower()] == 0)
     return f"{size_bytes // _SIZE_UNITS[unit.lower()]}{unit}"
 
 
 def duration(value: object) -> float:
-    """Seconds."""
+    """Returns seconds."""
     number, unit = _quantity(value, "10s or 500 ms")
     if unit not in _TIME_UNITS_MS:
         raise ValueError(f"{unit!r} is not a unit of time; use ms, s, min or h")
@@ -90,9 +94,9 @@ def prompt_tokens(value: object) -> int:
 
 
 def switch(value: object) -> bool:
-    if (answer := _SWITCHES.get(word(value))) is None:
+    if (answer := word(value)) not in TRUE + _FALSE:
         raise ValueError("it must be true or false")
-    return answer
+    return answer in TRUE
 
 
 def word(value: object) -> str:

@@ -1,7 +1,8 @@
 """Reads a settings file, within limits, leaving every value as the text that was typed."""
 
-import os
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from kvhal.errors import SetupError
 LARGEST_FILE_BYTES = 1 << 20
 _MOST_VALUES = 10_000
 _DEEPEST = 16
-# Text pasted from a web page has them, and YAML then blames the next line.
+# Text pasted from a web page has no-break spaces, and YAML then blames the next line.
 _NO_BREAK_SPACE = re.compile(rb"^[ \t-]*(\w+(:\xc2\xa0|\xc2\xa0:)|\xc2\xa0)", re.MULTILINE)
 _FIXES = {
     r"character '\t'": "indent and separate with spaces, not tabs",
@@ -55,7 +56,7 @@ def read_file(name: object, named_by: str) -> SettingsFile:
 
 
 def file_named_by(variable: str) -> SettingsFile | None:
-    return read_file(name, variable) if (name := os.environ.get(variable, "").strip()) else None
+    return read_file(name, variable) if (name := values.variable(variable)) else None
 
 
 def _parse(data: bytes, file: str) -> dict[str, object]:
@@ -67,7 +68,7 @@ def _parse(data: bytes, file: str) -> dict[str, object]:
     try:
         _check_size(data)
         root = yaml.compose(data, Loader=yaml.SafeLoader)
-        content = None if root is None else _convert(root, [_MOST_VALUES], 0)
+        content = None if root is None else _convert(root, itertools.count(1), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
@@ -94,24 +95,21 @@ def _check_size(data: bytes) -> None:
     depth = 0
     for count, event in enumerate(yaml.parse(data, Loader=yaml.SafeLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(_MOST_VALUES - count, depth)
+        _check_limits(count, depth)
 
 
-def _check_limits(values_left: int, depth: int) -> None:
-    if values_left < 0 or depth > _DEEPEST:
-        raise _ShapeError(
-            f"it has over {_MOST_VALUES} values or {_DEEPEST} levels, counting aliases; write the settings "
-            "out"
-        )
+def _check_limits(count: int, depth: int) -> None:
+    if count > _MOST_VALUES or depth > _DEEPEST:
+        limits = f"{_MOST_VALUES} values or {_DEEPEST} levels"
+        raise _ShapeError(f"it has over {limits}, counting aliases; write the settings out")
 
 
-def _convert(node: yaml.Node, values_left: list[int], depth: int) -> object:
-    values_left[0] -= 1
-    _check_limits(values_left[0], depth)
+def _convert(node: yaml.Node, counter: Iterator[int], depth: int) -> object:
+    _check_limits(next(counter), depth)
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == "tag:yaml.org,2002:null" else node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_convert(item, values_left, depth + 1) for item in node.value]
+        return [_convert(item, counter, depth + 1) for item in node.value]
     mapping: dict[str, object] = {}
     merged: dict[str, object] = {}
     for key, value in node.value:
@@ -120,7 +118,7 @@ def _convert(node: yaml.Node, values_left: list[int], depth: int) -> object:
             raise _ShapeError(f"the key on line {line} is not a name; write `key: value`")
         if key.value in mapping:
             raise _ShapeError(f"{named(key.value)} is set a second time on line {line}; keep one")
-        content = _convert(value, values_left, depth + 1)
+        content = _convert(value, counter, depth + 1)
         if key.tag != "tag:yaml.org,2002:merge":
             mapping[key.value] = content
             continue

@@ -57,7 +57,7 @@ class Architecture(NamedTuple):
     replicas: int
     """How many ranks share one record."""
     block_tokens: int
-    """vLLM's default on a GPU, before a recurrent state raises it."""
+    """vLLM's default block size on a GPU, before a recurrent state raises it."""
 
 
 class _Config:
@@ -99,13 +99,13 @@ def describe(
     config.per_rank("num_attention_heads")
     kv_dtype = dtype if kv_dtype == "auto" else kv_dtype
     if model_type in _MLA:
-        return _latent(config, model_type, kv_dtype)
+        return _describe_mla(config, model_type, kv_dtype)
     if kv_dtype == "fp8_ds_mla" or "kv_lora_rank" in text:
         raise SetupError(f"kv_lora_rank and fp8_ds_mla belong to MLA, which {model_type} does not have")
-    return _heads(config, model_type, dtype, kv_dtype)
+    return _describe_mha(config, model_type, dtype, kv_dtype)
 
 
-def _heads(config: _Config, model_type: str, dtype: str, kv_dtype: str) -> Architecture:
+def _describe_mha(config: _Config, model_type: str, dtype: str, kv_dtype: str) -> Architecture:
     heads = config.number("num_attention_heads")
     kv_heads = config.number("num_key_value_heads", heads)
     if max(kv_heads, config.tp) % min(kv_heads, config.tp):
@@ -136,9 +136,9 @@ def _layer_kinds(config: _Config, model_type: str) -> list[str]:
         values.get("layer_types") or values.get("layers_block_type") or values.get("hybrid_override_pattern")
     )
     if isinstance(names, list | str):
-        if strange := [name for name in map(str, names) if name not in (*_KINDS, *_KEEP_NOTHING)]:
+        if unknown := [name for name in map(str, names) if name not in (*_KINDS, *_KEEP_NOTHING)]:
             raise SetupError(
-                f"the model has {reprlib.repr(strange[0])} layers, whose cache layout is not known"
+                f"the model has {reprlib.repr(unknown[0])} layers, whose cache layout is not known"
             )
         # Some types leave the number out, and count the list.
         if len(names) != values.get("num_hidden_layers", len(names)):
@@ -183,7 +183,7 @@ def _state_bytes(config: _Config, model_type: str, item_bytes: int) -> int:
     return convolution_bytes + channels * state_size * matrix_bytes
 
 
-def _latent(config: _Config, model_type: str, kv_dtype: str) -> Architecture:
+def _describe_mla(config: _Config, model_type: str, kv_dtype: str) -> Architecture:
     """Every rank holds the whole latent, and the indexer's keys: fp8, with a float32 scale for each 128."""
     layers, indexed = _layers(config), "index_topk" in config.values
     latent, rope = config.number("kv_lora_rank"), config.number("qk_rope_head_dim", least=0)
@@ -202,7 +202,7 @@ def _latent(config: _Config, model_type: str, kv_dtype: str) -> Architecture:
 
 
 def _indexers(config: _Config, layers: int) -> int:
-    """The other layers reuse an earlier one's choice of tokens."""
+    """How many layers have an indexer. The others reuse an earlier one's choice of tokens."""
     if isinstance(pattern := config.values.get("index_topk_pattern"), list | str):
         return layers - list(pattern[:layers]).count("S")
     sharing = _Config({"index_topk_freq": 1, "index_skip_topk_offset": 2, **config.values}, config.tp)

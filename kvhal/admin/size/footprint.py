@@ -11,10 +11,10 @@ class Footprint(NamedTuple):
     block_tokens: int
     chunk_tokens: int
     cached_tokens: int
-    """Those in whole chunks."""
+    """The prompt's tokens that are in whole chunks."""
     stored_bytes: int
     restored_bytes: int
-    """Less than is stored if a window needs only the prompt's end."""
+    """A restore reads less than is stored if a window needs only the prompt's end."""
 
 
 def footprint(model: Architecture, tokens: int, chunk_tokens: int, block_tokens: int | None) -> Footprint:

@@ -8,8 +8,9 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from kvhal.config import values
 from kvhal.config.peers import lmcache, lmcache_server, ports, stores, ucm
-from kvhal.config.peers.section import Chosen, Translation
+from kvhal.config.peers.section import Translation, ValuesAndSources
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.yaml_file import SettingsFile
 
@@ -17,7 +18,7 @@ __all__ = ["Inputs", "advice_for"]
 
 
 class Inputs:
-    """The part of what was given that is in a peer's terms."""
+    """The arguments, file and flags that are written in a peer's terms."""
 
     def __init__(
         self,
@@ -38,17 +39,17 @@ class Inputs:
         others = {key: value for key, value in rest.items() if key not in self._lmcache}
         self._ucm = others if any(map(ucm.is_key, others)) else {}
         self._ucm_file = file if file and any(map(ucm.is_key, file.content)) else None
-        self._lmcache_file = file if file and not self._ucm_file and _is_lmcaches(file, own_keys) else None
+        self._lmcache_file = file if file and not self._ucm_file and _is_lmcache(file, own_keys) else None
         self.has_file = bool(self._ucm_file or self._lmcache_file)
 
     def has(self, argument: str) -> bool:
         return argument in self._lmcache or argument in self._ucm
 
-    def translate(self, own: Chosen) -> Translation:
+    def translate(self, own: ValuesAndSources) -> Translation:
         translation = Translation(own)
-        keys = lmcache.gather(translation, self._lmcache_file, self._lmcache, self._source)
+        keys = lmcache.collect(translation, self._lmcache_file, self._lmcache, self._source)
         lmcache.translate(keys)
-        ucm.translate(ucm.gather(translation, self._ucm_file, self._ucm, self._source))
+        ucm.translate(ucm.collect(translation, self._ucm_file, self._ucm, self._source))
         if self._flags:
             lmcache_server.translate(self._flags, keys)
         _mooncake_file(translation)
@@ -58,32 +59,32 @@ class Inputs:
             _without_sidecar(translation)
         elif port := ports.port_of(server):  # Also where a converted file gives the path.
             ports.make_private_folder(port)
-        translation.note_the_rest(self._own_keys)
+        translation.note_unused(self._own_keys)
         return translation
 
 
 def advice_for(key: object) -> str | None:
-    """For a peer's key that was given as one of kvhal's."""
+    """What to do about a peer's key that was given as one of kvhal's."""
     if ucm.is_key(key):
         return f"it is UCM's, so name its file with {ucm.FILE_KEY} in kv_connector_extra_config"
-    if key not in lmcache.TELLTALES:
+    if key not in lmcache.MARKER_KEYS:
         return None
     equivalent = lmcache.EQUIVALENTS.get(str(key))
     instead = f"write {equivalent}" if equivalent else "remove it"
     return f"it is LMCache's, so {instead}, or name LMCache's file with {lmcache.FILE_VARIABLE}"
 
 
-def _is_lmcaches(file: SettingsFile, own_keys: Collection[str]) -> bool:
-    """Both have a `remote_url`, and no other key in common."""
+def _is_lmcache(file: SettingsFile, own_keys: Collection[str]) -> bool:
+    """kvhal's and LMCache's files both have a `remote_url`, and no other key in common."""
     if (file.content.keys() - {"remote_url"}) & set(own_keys):
         return False
     scheme = lmcache.scheme_of(file.content.get("remote_url"))
-    return scheme in lmcache.OWN_SCHEMES or not lmcache.TELLTALES.isdisjoint(file.content)
+    return scheme in lmcache.OWN_SCHEMES or not lmcache.MARKER_KEYS.isdisjoint(file.content)
 
 
 def _mooncake_file(translation: Translation) -> None:
-    is_set = os.environ.get(stores.MOONCAKE_VARIABLE, "").strip()
-    if is_set and "remote_url" not in {**translation.settings, **translation.own}:
+    has_remote = "remote_url" in {**translation.settings, **translation.own}
+    if values.variable(stores.MOONCAKE_VARIABLE) and not has_remote:
         origin = f"the variable {stores.MOONCAKE_VARIABLE}"
         translation.settings["remote_url"] = RemoteUrl("mooncake://"), origin
         translation.notes.append(
@@ -95,7 +96,7 @@ def _mooncake_file(translation: Translation) -> None:
 def _without_sidecar(translation: Translation) -> None:
     if translation.effective("transfer_mode") == "server":
         translation.withdraw("transfer_mode", "no sidecar is named; set lmcache.mp.port, or server")
-    # Using it unasked would make an engine's cache depend on which of the two started first.
+    # Using a sidecar unasked would make an engine's cache depend on which of the two started first.
     if "server" not in translation.own and os.path.exists(socket := ports.socket_of(ports.DEFAULT_PORT)):
         translation.notes.append(
             f'the sidecar at {socket} is not used; to use it, add "lmcache.mp.port": {ports.DEFAULT_PORT} to '

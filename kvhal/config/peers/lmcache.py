@@ -1,6 +1,5 @@
 """LMCache inside an engine: its file, then its variables, then `lmcache.*` keys."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,17 +43,17 @@ REFUSED = {
     "remote_config_url": "kvhal fetches no settings; remove it, and put them in the file",
     "mp.autostart": "kvhal starts no server; remove it, and run `kvhal serve` first",
 }
-_PASSED_OVER = {
-    "local_cpu": ("the pool is always a tier too", ("true", "yes", "on", "1")),
+_IGNORED = {
+    "local_cpu": ("the pool is always a tier too", values.TRUE),
     "cache_policy": (ALWAYS_LRU, ("lru",)),
     "remote_serde": ("kvhal stores exact bytes, never compressed", ("naive",)),
     "min_retrieve_tokens": ("every hit of a chunk or more is loaded", ("0",)),
 }
-_OFTEN_SEEN = ("extra_config", "save_unfull_chunk", "use_layerwise", "enable_async_loading", "numa_mode")
-TELLTALES = {*EQUIVALENTS, *REFUSED, *_PASSED_OVER, *_OFTEN_SEEN}
+_OTHER_KEYS = ("extra_config", "save_unfull_chunk", "use_layerwise", "enable_async_loading", "numa_mode")
+MARKER_KEYS = {*EQUIVALENTS, *REFUSED, *_IGNORED, *_OTHER_KEYS}
 """Keys that mark a file as LMCache's."""
 
-# These are read elsewhere, or ask for what kvhal does anyway: it has no banner and sends no usage data.
+# Variables that are read elsewhere, or ask for what kvhal does anyway: no banner and no usage data.
 _NOT_KEYS = ("config_file", "log_level", "musa_native_kv_transfer", "track_usage", "disable_banner")
 _MODES = {"auto": None, "engine_driven": "worker", "lmcache_driven": "server"}
 _SCHEMES = {"resp": "redis", "redis-cluster": "redis+cluster"} | {
@@ -63,7 +62,7 @@ _SCHEMES = {"resp": "redis", "redis-cluster": "redis+cluster"} | {
 OWN_SCHEMES = ("resp", "redis-cluster", "mooncakestore", "fs")
 
 
-def gather(
+def collect(
     translation: Translation, file: SettingsFile | None, arguments: Mapping[str, object], source: str
 ) -> Section:
     keys = Section(translation)
@@ -83,27 +82,27 @@ def translate(keys: Section) -> None:
     keys.refuse(REFUSED)
     extra.refuse({"enable_nixl_storage": NO_STORE})
     _sidecar(keys)
-    keys.give("chunk_tokens", "chunk_size", values.token_count)
-    keys.give("timeout", "blocking_timeout_secs", seconds)
+    keys.assign("chunk_tokens", "chunk_size", values.token_count)
+    keys.assign("timeout", "blocking_timeout_secs", seconds)
     for key in ("save_decode_cache", "mp.save_decode_cache"):
-        keys.give("save_decode", key, values.switch)
-    give_memory(keys, "max_local_cpu_size")
-    for key, (reason, usual) in _PASSED_OVER.items():
-        keys.pass_over(key, reason, usual)
+        keys.assign("save_decode", key, values.switch)
+    assign_memory(keys, "max_local_cpu_size")
+    for key, (reason, usual) in _IGNORED.items():
+        keys.ignore(key, reason, usual)
     for key in ("local_disk", "remote_url"):
         if keys.has(key) and not is_on(keys.entries[key].value):
             del keys.entries[key]
     if keys.has("remote_url") and scheme_of(keys.entries["remote_url"].value) == "fs":
-        keys.pass_over("local_disk", "kvhal has one disk tier, and the folder of the fs:// URL is that")
-        keys.give("disk_path", "remote_url", _shared_folder)
-        extra.give("disk_direct", "fs_connector_use_odirect", values.switch)
+        keys.ignore("local_disk", "kvhal has one disk tier, and the folder of the fs:// URL is that")
+        keys.assign("disk_path", "remote_url", _shared_folder)
+        extra.assign("disk_direct", "fs_connector_use_odirect", values.switch)
     else:
         _local_disk(keys, extra)
-        keys.give("remote_url", "remote_url", lambda value: _remote_url(value, keys, extra))
+        keys.assign("remote_url", "remote_url", lambda value: _remote_url(value, keys, extra))
 
 
-def give_memory(keys: Section, key: str) -> None:
-    if keys.give("memory_size", key, gibibytes):
+def assign_memory(keys: Section, key: str) -> None:
+    if keys.assign("memory_size", key, gibibytes):
         keys.translation.notes.append(
             f"{keys.origin(key)} is taken as the total for an engine's ranks on this host, not for each; "
             "with several ranks, set memory_size to their sum"
@@ -129,27 +128,26 @@ def resp(keys: Section, variables: Section, addresses: stores.Addresses) -> Remo
 
 def _sidecar(keys: Section) -> None:
     """Any `lmcache.mp.*` key says that the engine was a client of `lmcache server`."""
-    if first := next((key for key in keys.entries if key.startswith("mp.")), None):
-        if "server" in keys.translation.own:
-            for key in ("mp.host", "mp.port", "mp.server_urls"):
-                keys.pass_over(key, f"server in {keys.translation.own['server'][1]} wins")
-        else:
-            origin = keys.origin(next(key for key in ("mp.server_urls", "mp.port", first) if keys.has(key)))
-            keys.take("mp.host", ports.local_host)
-            port = keys.take("mp.server_urls", ports.local_url) or keys.take("mp.port", ports.port_number)
-            keys.translation.settings["server"] = ports.socket_of(port or ports.DEFAULT_PORT), origin
-    keys.give("transfer_mode", "musa_handle_transfer", lambda on: "server" if values.switch(on) else "worker")
+    first = next((key for key in keys.entries if key.startswith("mp.")), None)
+    if first and not keys.overridden("server", "mp.host", "mp.port", "mp.server_urls"):
+        origin = keys.origin(next(key for key in ("mp.server_urls", "mp.port", first) if keys.has(key)))
+        keys.take("mp.host", ports.local_host)
+        port = keys.take("mp.server_urls", ports.local_url) or keys.take("mp.port", ports.port_number)
+        keys.translation.settings["server"] = ports.socket_of(port or ports.DEFAULT_PORT), origin
+    keys.assign(
+        "transfer_mode", "musa_handle_transfer", lambda on: "server" if values.switch(on) else "worker"
+    )
     for key in ("mp_transfer_mode", "mp.mp_transfer_mode"):
-        keys.give("transfer_mode", key, lambda value: _MODES[values.one_of(*_MODES)(value)])
+        keys.assign("transfer_mode", key, lambda value: _MODES[values.one_of(*_MODES)(value)])
 
 
 def _local_disk(keys: Section, extra: Section) -> None:
     if keys.has("local_disk") or keys.translation.effective("disk_path"):
-        if keys.give("disk_size", "max_local_disk_size", gibibytes) or "disk_size" in keys.translation.own:
-            keys.give("disk_path", "local_disk", _folders)
-            extra.give("disk_direct", "use_odirect", values.switch)
-        keys.pass_over("local_disk", "as in LMCache, it needs a max_local_disk_size above 0")
-    keys.pass_over("max_local_disk_size", "local_disk is not set", ("0", "0.0"))
+        if keys.assign("disk_size", "max_local_disk_size", gibibytes) or "disk_size" in keys.translation.own:
+            keys.assign("disk_path", "local_disk", _folders)
+            extra.assign("disk_direct", "use_odirect", values.switch)
+        keys.ignore("local_disk", "as in LMCache, it needs a max_local_disk_size above 0")
+    keys.ignore("max_local_disk_size", "local_disk is not set", ("0", "0.0"))
 
 
 def _folders(value: object) -> tuple[Path, ...]:
@@ -171,7 +169,7 @@ def _remote_url(value: object, keys: Section, extra: Section) -> RemoteUrl:
         raise ValueError(f"kvhal has no {named(scheme)}:// store; {stores.OTHER_STORE}")
     url = RemoteUrl(re.sub(r"(?i),\s*redis(-cluster)?://", ",", text))
     if scheme == "mooncakestore":
-        if os.environ.get(stores.MOONCAKE_VARIABLE, "").strip():  # LMCache then reads only that file, too.
+        if values.variable(stores.MOONCAKE_VARIABLE):  # LMCache then reads only that file, too.
             return RemoteUrl("mooncake://")
         return stores.mooncake(extra, url.addresses)
     if scheme == "resp" and not url.password:

@@ -57,16 +57,16 @@ def translate(given: Mapping[str, object], variables: Section) -> None:
     if "blend" in str(given.get("--engine-type")).lower():
         flags.refuse({"--engine-type": lmcache.NO_BLENDING})
     flags.refuse(REFUSED)
-    flags.give("memory_size", "--l1-size-gb", gibibytes)
-    flags.pass_over("--eviction-policy", lmcache.ALWAYS_LRU, ("lru",))
-    flags.pass_over("--chunk-size", "each engine has its own chunks; set chunk_tokens there", ("256",))
-    flags.pass_over("--prometheus-port", "/metrics is served on --http-port")
+    flags.assign("memory_size", "--l1-size-gb", gibibytes)
+    flags.ignore("--eviction-policy", lmcache.ALWAYS_LRU, ("lru",))
+    flags.ignore("--chunk-size", "each engine has its own chunks; set chunk_tokens there", ("256",))
+    flags.ignore("--prometheus-port", "/metrics is served on --http-port")
     if "server" not in translation.own:
         if flags.take("--host", ports.local_host) in ("0.0.0.0", "::", "*"):
             translation.notes.append(f"--host in {SOURCE} has no effect: a sidecar serves only its own host")
         if not flags.has("--port"):
             flags.add({"--port": ports.DEFAULT_PORT}, "the defaults")
-    flags.give("server", "--port", lambda value: ports.socket_of(ports.port_number(value)))
+    flags.assign("server", "--port", lambda value: ports.socket_of(ports.port_number(value)))
     kinds: set[str] = set()
     for text in flags.take("--l2-adapter", lambda texts: texts if isinstance(texts, list) else []) or []:
         try:
@@ -82,14 +82,14 @@ def _translate_adapter(adapter: Section, variables: Section) -> str:
     if not adapter.has("type"):
         raise SetupError('--l2-adapter has no type; write it like {"type": "fs", "base_path": "/var/cache"}')
     if str(adapter.entries["type"].value).strip().lower() not in ("fs", "fs_native"):
-        adapter.give("remote_url", "type", lambda kind: _remote_url(values.word(kind), adapter, variables))
+        adapter.assign("remote_url", "type", lambda kind: _remote_url(values.word(kind), adapter, variables))
         return "remote store"
     if not adapter.has("base_path"):
         raise SetupError("--l2-adapter is of type fs but has no base_path; give the folder")
     adapter.take("type", values.word)
-    adapter.give("disk_path", "base_path", lambda value: values.folders(value, Path()))
-    adapter.give("disk_size", "max_capacity_gb", gibibytes)
-    adapter.give("disk_direct", "use_odirect", values.switch)
+    adapter.assign("disk_path", "base_path", lambda value: values.folders(value, Path()))
+    adapter.assign("disk_size", "max_capacity_gb", gibibytes)
+    adapter.assign("disk_direct", "use_odirect", values.switch)
     return "folder"
 
 

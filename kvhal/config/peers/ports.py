@@ -12,7 +12,7 @@ from kvhal.config import values
 from kvhal.errors import SetupError
 
 DEFAULT_PORT = 5555
-# No variable moves it, so a service and a shell agree; and containers that share LMCache's memory share it.
+# No variable moves ROOT, so a service and a shell agree. Containers that share LMCache's memory share it.
 ROOT = Path("/dev/shm")
 _ONLY_LOCAL = (
     "a sidecar serves only its own host, so give localhost, or its socket as `server`; hosts share a cache "
@@ -49,7 +49,7 @@ def port_number(value: object) -> int:
 
 
 def local_host(value: object) -> str:
-    """Judged by its spelling: looking a name up could take seconds, and give ranks different answers."""
+    """A host is judged by its spelling: a look-up could take seconds, and give ranks different answers."""
     host = re.sub("^(tcp|grpc)://", "", values.word(value)).strip("[]/")
     try:
         address = ipaddress.ip_address(host)

@@ -11,7 +11,7 @@ from kvhal.config.wording import named, nearest, shown
 from kvhal.errors import SetupError
 
 T = TypeVar("T")
-Chosen = Mapping[str, tuple[object, str]]
+ValuesAndSources = Mapping[str, tuple[object, str]]
 """For each of kvhal's settings, its value and where that came from."""
 
 ENVIRONMENT = "the environment"
@@ -32,7 +32,9 @@ class Entry(NamedTuple):
 
 
 class Translation:
-    def __init__(self, own: Chosen) -> None:
+    """The settings and notes that peers' keys have given so far, beside kvhal's `own` settings."""
+
+    def __init__(self, own: ValuesAndSources) -> None:
         self.own = own
         self.settings: dict[str, tuple[object, str]] = {}
         self.notes: list[str] = []
@@ -45,13 +47,13 @@ class Translation:
         if setting in self.settings:
             self.notes.append(f"{self.settings.pop(setting)[1]} has no effect: {reason}")
 
-    def note_the_rest(self, own_keys: Iterable[str]) -> None:
+    def note_unused(self, own_keys: Iterable[str]) -> None:
         unused: dict[str, list[str]] = {}
         for section in self.sections:
             for key, entry in section.entries.items():
                 names = unused.setdefault(entry.source, [])
-                is_odd = key not in section.asked and len(names) < _MOST_NAMES
-                meant = is_odd and nearest(key, {*section.asked, *own_keys} - {key}, _TYPO_LIKENESS)
+                is_unknown = key not in section.known and len(names) < _MOST_NAMES
+                meant = is_unknown and nearest(key, {*section.known, *own_keys} - {key}, _TYPO_LIKENESS)
                 names.append(f"{entry.name} (did you mean {meant}?)" if meant else entry.name)
         for source, names in unused.items():
             more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
@@ -64,7 +66,7 @@ class Section:
     def __init__(self, translation: Translation) -> None:
         self.translation = translation
         self.entries: dict[str, Entry] = {}
-        self.asked: set[str] = set()
+        self.known: set[str] = set()
         self._taken: dict[str, Entry] = {}
         translation.sections.append(self)
 
@@ -77,7 +79,7 @@ class Section:
         return self
 
     def has(self, key: str) -> bool:
-        self.asked.add(key)
+        self.known.add(key)
         return key in self.entries
 
     def origin(self, key: str) -> str:
@@ -98,16 +100,22 @@ class Section:
             section.add(content, self._taken[key].source, prefix)
         return section
 
-    def give(self, setting: str, key: str, reader: Callable[[object], object]) -> bool:
-        """Whether the key gave the setting. It is not even read where kvhal's own setting wins."""
-        if (own := self.translation.own.get(setting)) is not None:
-            self.pass_over(key, f"{setting} in {own[1]} wins")
+    def assign(self, setting: str, key: str, reader: Callable[[object], object]) -> bool:
+        """Returns whether `key` gave the setting. The key is not even read where kvhal's own setting wins."""
+        self.overridden(setting, key)
         if (value := self.take(key, reader)) is not None:
             self.translation.settings[setting] = value, self.origin(key)
         return value is not None
 
-    def pass_over(self, key: str, reason: str, unless: Iterable[str] = ()) -> None:
-        """`unless` are the values that ask for what kvhal does anyway."""
+    def overridden(self, setting: str, *keys: str) -> bool:
+        """Whether kvhal's own `setting` is given. If so, `keys` are noted as having no effect."""
+        if own := self.translation.own.get(setting):
+            for key in keys:
+                self.ignore(key, f"{setting} in {own[1]} wins")
+        return own is not None
+
+    def ignore(self, key: str, reason: str, unless: Iterable[str] = ()) -> None:
+        """Notes that `key` has no effect. `unless` are the values that ask for what kvhal does anyway."""
         value = self.take(key, lambda value: str(value).strip().lower())
         if value is not None and value not in unless:
             self.translation.notes.append(f"{self.origin(key)} has no effect: {reason}")

@@ -1,6 +1,5 @@
 """Peers give a store's address as many keys; kvhal's is one URL."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -48,7 +47,7 @@ def mooncake(keys: Section, master: Addresses = ()) -> RemoteUrl:
 
     for name in ("master_server_address", "master_server_addr", "mooncake_master_server_addr"):
         master = keys.take(name, addresses) or master
-    if not master and not os.environ.get(MOONCAKE_VARIABLE, "").strip():
+    if not master and not values.variable(MOONCAKE_VARIABLE):
         raise ValueError(f"Mooncake's master is not named; set master_server_address, or {MOONCAKE_VARIABLE}")
     if first(values.word, "tenant_id") not in (None, "default"):
         raise ValueError(f"tenant_id is read only from the file at {MOONCAKE_VARIABLE}; move it there")

@@ -23,7 +23,7 @@ def is_key(key: object) -> bool:
     return key == FILE_KEY or str(key).startswith("ucm_")
 
 
-def gather(
+def collect(
     translation: Translation, file: SettingsFile | None, arguments: Mapping[str, object], source: str
 ) -> Section:
     """As in UCM, a file leaves the other arguments without effect."""
@@ -32,7 +32,7 @@ def gather(
     if file is None and not values.is_blank(name):
         file = read_file(name, FILE_KEY)
     keys = Section(translation).add(inline, source)
-    keys.asked.add(FILE_KEY)
+    keys.known.add(FILE_KEY)
     return keys if file is None else Section(translation).add(file.content, file.name)
 
 
@@ -53,15 +53,15 @@ def translate(keys: Section) -> None:
     origin = connector.origin("ucm_connector_name")
     if (stages := _STAGES_OF.get(name) or store.take("store_pipeline", _stages)) is None:
         raise SetupError(f"{origin} is UcmPipelineStore, but it has no store_pipeline; give Cache|Posix")
-    store.give("timeout", "timeout_ms", milliseconds)
+    store.assign("timeout", "timeout_ms", milliseconds)
     if "cache" in stages:
-        lmcache.give_memory(store, "cache_buffer_capacity_gb")
+        lmcache.assign_memory(store, "cache_buffer_capacity_gb")
     if "posix" in stages:
         if not store.has("storage_backends") and "disk_path" not in keys.translation.own:
             raise SetupError(f"{origin} keeps files, but it has no storage_backends; give the folder")
-        store.give("disk_path", "storage_backends", _folders)
-        store.give("disk_size", "posix_capacity_gb", gibibytes)
-        store.give("disk_direct", "io_direct", values.switch)
+        store.assign("disk_path", "storage_backends", _folders)
+        store.assign("disk_size", "posix_capacity_gb", gibibytes)
+        store.assign("disk_direct", "io_direct", values.switch)
     if "mooncake" in stages and "remote_url" not in keys.translation.own:
         try:
             keys.translation.settings["remote_url"] = stores.mooncake(store), origin
@@ -98,16 +98,16 @@ def _folders(value: object) -> tuple[Path, ...]:
 def _hash_attention(keys: Section) -> None:
     """UCM's sparse attention: its section of the file, or its two variables."""
     translation = keys.translation
-    switch, hash_switch = (os.environ.get(name, "").strip() for name in (_SWITCH, _HASH_SWITCH))
-    if "sparse" in translation.own:
-        keys.pass_over(_SPARSE_KEY, f"sparse in {translation.own['sparse'][1]} wins")
-    elif switch and not is_on(switch):
-        keys.pass_over(_SPARSE_KEY, f"the variable {_SWITCH} is off")
+    switch, hash_switch = values.variable(_SWITCH), values.variable(_HASH_SWITCH)
+    if keys.overridden("sparse", _SPARSE_KEY):
+        return
+    if switch and not is_on(switch):
+        keys.ignore(_SPARSE_KEY, f"the variable {_SWITCH} is off")
     elif (section := keys.take(_SPARSE_KEY, _hash_section)) is not None:
         own = Section(translation).add(section, keys.origin(_SPARSE_KEY), f"{_METHOD}.")
         budget = own.take("vllm_hash_attention_topk", read_budget)
         translation.settings["sparse"] = budget or Sparse(), keys.origin(_SPARSE_KEY)
-    elif all(word.lower() in ("1", "true", "yes", "on") for word in (switch, hash_switch)):
+    elif all(word.lower() in values.TRUE for word in (switch, hash_switch)):
         translation.settings["sparse"] = Sparse(), f"the variables {_SWITCH} and {_HASH_SWITCH}"
 
 
