@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Sequence
 from importlib import metadata
 from types import TracebackType
@@ -22,6 +23,8 @@ from kvhal.hal import device_of
 
 __all__ = ["PromptCache"]
 
+log = logging.getLogger(__name__)
+
 # Transformers scales these by the length of the whole sequence, so a prefix's KV depends on what follows it.
 _LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 
@@ -39,6 +42,7 @@ class PromptCache:
             *(fingerprint(model.state_dict()), plain(model.config), model.config._attn_implementation),
             *(metadata.version("transformers"), model.device.type),
         ]
+        self._versions: list[object] | None = _versions(model)
         self._identity = hashlib.sha256(canonical(identity)).hexdigest()
         # Each prompt's KV is in tensors of its own, too short-lived to share with a sidecar.
         self.cache = Cache(device_of(self._samples[0]), **settings | {"transfer_mode": "worker"})
@@ -85,7 +89,7 @@ class PromptCache:
         """A `DynamicCache` of the prompt's cached start, which may be empty and omits the last token."""
         tokens = _tokens(input_ids)[:-1]
         past, self.last_restore = DynamicCache(config=self._model.config), None
-        if hit_tokens := self._finder.lookup(Prompt(tokens, salt)):
+        if self._same_weights() and (hit_tokens := self._finder.lookup(Prompt(tokens, salt))):
             tensors = self._allocate(hit_tokens)
             blocks = range(hit_tokens // self._chunk_tokens)
             self.last_restore = (
@@ -97,9 +101,9 @@ class PromptCache:
         return past
 
     def store(self, input_ids: torch.Tensor, past: Any, *, salt: str = "") -> Result | None:
-        """Store the KV that the model computed for `input_ids`. None if they do not fill a chunk."""
+        """Store the KV that the model computed for `input_ids`. None if there is no chunk to store."""
         tokens = _tokens(input_ids)[: past.get_seq_length()]
-        if not (chunks := len(tokens) // self._chunk_tokens):
+        if not (chunks := len(tokens) // self._chunk_tokens) or not self._same_weights():
             return None
         tensors = [tensor.contiguous() for tensor in _tensors(past)]
         whole = [tensor[:, :, : chunks * self._chunk_tokens] for tensor in tensors]
@@ -116,6 +120,12 @@ class PromptCache:
     ) -> None:
         self.close()
 
+    def _same_weights(self) -> bool:
+        if self._versions is not None and self._versions != _versions(self._model):
+            log.warning("The model's weights changed, so prompts bypass the cache; make a new PromptCache")
+            self._versions = None
+        return self._versions is not None
+
     def _allocate(self, tokens: int) -> list[torch.Tensor]:
         return [sample.new_empty((1, sample.shape[1], tokens, sample.shape[3])) for sample in self._samples]
 
@@ -124,6 +134,11 @@ class PromptCache:
         blocks = [tensor[0].detach().unflatten(1, (-1, self._chunk_tokens)) for tensor in tensors]  # type: ignore[no-untyped-call]
         group = Group(blocks, self._chunk_tokens, block_axis=1)
         return self.cache.attach(group, model=self._identity, name=self._model.name_or_path)
+
+
+def _versions(model: Any) -> list[object]:
+    """They change when a weight is added, replaced or, unless through `.data`, written to."""
+    return [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in model.parameters()]
 
 
 def _tokens(input_ids: torch.Tensor) -> list[int]:

@@ -61,6 +61,18 @@ def test_other_weights_settings_dtypes_and_salts_miss(settings):
             assert cache.restore(prompt).get_seq_length() == 0
 
 
+@pytest.mark.parametrize("assign", [False, True], ids=["in place", "replaced"])
+def test_weights_that_change_later_neither_restore_nor_store(settings, assign):
+    model, prompts = tiny_llama(), [ids(200), ids(200, seed=1)]
+    with PromptCache(model, **settings) as cache:
+        cache.generate(prompts[0], **GREEDY)
+        model.load_state_dict(tiny_llama(seed=1).state_dict(), assign=assign)
+        for prompt in prompts:
+            assert_same(cache.generate(prompt, **GREEDY), model.generate(prompt, **GREEDY))
+    with PromptCache(tiny_llama(), **settings) as cache:
+        assert [cache.restore(prompt).get_seq_length() for prompt in prompts] == [192, 0]
+
+
 def test_a_corrupt_record_is_recomputed(settings):
     model, prompt = tiny_llama(), ids(200)
     with PromptCache(model, **settings) as cache:

@@ -121,7 +121,7 @@ def test_the_registry_gives_vllms_own_class_unless_the_engine_asks(config, monke
 def test_each_budget_has_keys_of_its_own(config):
     groups = versions.cached_groups(config, planning.plan(config, [planning.full()] * 2))
     given = (load_settings({"sparse": one}) for one in (None, True, {"budget_tokens": 512}))
-    assert len({model_identity(config, groups, device_of(torch.zeros(1)), one) for one in given}) == 3
+    assert len({model_identity(config, groups, device_of(torch.zeros(1)), one, ["w"]) for one in given}) == 3
 
 
 @pytest.mark.parametrize("budgets", [(256, 256), (None, None), (256, None), (None, 256), (256, 512)], ids=str)

@@ -1,20 +1,21 @@
 """Everything about an engine that decides the bytes of its KV. vLLM's own hashes say nothing of the model."""
 
+import contextlib
 import hashlib
 import logging
 import os
 import platform
 import re
-import secrets
 from collections.abc import Sequence
 from importlib import metadata
-from pathlib import Path
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from kvhal.config import Settings
 from kvhal.connectors.model_config import plain, rope_may_depend_on_length
+from kvhal.connectors.vllm.files import PROCESSOR_CONFIGS, Checkpoint, find_checkpoint
 from kvhal.connectors.vllm.versions import GroupInfo, installed_version
 from kvhal.engine.fingerprint import fingerprint
 from kvhal.errors import SetupError
@@ -47,13 +48,35 @@ _SETTINGS = {
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
 
 
-def model_identity(config: Any, groups: Sequence[GroupInfo], device: Device, settings: Settings) -> str:
+class _PrivateError(Exception):
+    """Says why no other run of an engine may share this one's entries."""
+
+
+def loaded_weights(config: Any, settings: Settings) -> list[object]:
+    """Identifies the weights of the model and of any draft. Empty if entries must stay private."""
+    try:
+        weights = [_weights(config, model, settings) for model in _models(config)]
+        if getattr(config.cache_config, "calculate_kv_scales", False):
+            raise _PrivateError("calculate_kv_scales gives each run fp8 scales of its own")
+        if getattr(config, "weight_transfer_config", None) is not None:
+            raise _PrivateError("weight_transfer_config lets its weights change")
+    except _PrivateError as reason:
+        log.warning("Entries stay private to this run of the engine, because %s", reason)
+        return []
+    return weights
+
+
+def model_identity(
+    config: Any, groups: Sequence[GroupInfo], device: Device, settings: Settings, weights: Sequence[object]
+) -> str:
+    """`weights` is the result of `loaded_weights`."""
     model, speculative = config.model_config, config.speculative_config
     draft = speculative and speculative.draft_model_config
+    described, *drafts = (_described(*pair) for pair in zip_longest(_models(config), weights))
     layers = config.compilation_config.static_forward_context
     identity = {
-        "model": _model(config, model, settings),
-        "draft": draft and draft is not model and [speculative.method, _model(config, draft, settings)],
+        "model": described,
+        "draft": draft and draft is not model and [speculative.method, *drafts],
         "settings": {part: _chosen(getattr(config, part), names) for part, names in _SETTINGS.items()},
         "media": _chosen(model.multimodal_config, _MEDIA_SETTINGS),
         "layers": [
@@ -67,9 +90,8 @@ def model_identity(config: Any, groups: Sequence[GroupInfo], device: Device, set
     }
     if settings.sparse is not None:  # A prompt may hit generated tokens, so no entry is safe for others.
         identity["sparse"] = [SPARSE_VERSION, settings.sparse.budget_tokens]
-    if reason := _why_not_shareable(config):
-        log.warning("Entries stay private to this run of the engine, because %s", reason)
-        identity["run"] = secrets.token_hex(16)
+    if not weights:  # The same on every rank, so that those with equal KV still keep one copy.
+        identity["run"] = [config.instance_id, config.kv_transfer_config.engine_id]
     return hashlib.sha256(canonical(plain(identity))).hexdigest()
 
 
@@ -80,32 +102,16 @@ def shard_name(config: Any, replicas: int) -> str:
     return f"tp {rank // replicas + 1}/{shards}, pp {stage + 1}/{stages}"
 
 
-def local_folder(name: str, revision: str | None, download_dir: str | None, markers: Sequence[str]) -> Path:
-    """Where a model or adapter that vLLM has loaded lies on this host. Nothing is downloaded."""
-    if os.path.exists(path := os.path.expanduser(name)):
-        return Path(path)
-    from huggingface_hub import try_to_load_from_cache
-    from vllm import envs
-
-    try:
-        if envs.VLLM_USE_MODELSCOPE:
-            from modelscope import snapshot_download
-
-            return Path(
-                snapshot_download(name, revision=revision, cache_dir=download_dir, local_files_only=True)
-            )
-        for marker in markers:
-            if isinstance(file := try_to_load_from_cache(name, marker, download_dir, revision), str):
-                return Path(file).parent
-    except Exception as error:
-        raise SetupError(f"{name} is neither a folder nor a downloaded model ({error})") from error
-    raise SetupError(f"{name} is neither a folder nor a downloaded model")
+def _models(config: Any) -> list[Any]:
+    model = config.model_config
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    return [model, draft] if draft and draft is not model else [model]
 
 
-def _model(config: Any, model: Any, settings: Settings) -> dict[str, object]:
+def _described(model: Any, weights: object) -> dict[str, object]:
     described = plain(model.hf_config)
     length = model.max_model_len if rope_may_depend_on_length(described) else None
-    return {"config": described, "max_model_len": length, "weights": _weights(config, model, settings)}
+    return {"config": described, "max_model_len": length, "weights": weights}
 
 
 def _weights(config: Any, model: Any, settings: Settings) -> object:
@@ -115,12 +121,13 @@ def _weights(config: Any, model: Any, settings: Settings) -> object:
     try:
         if not _FROM_FILES.fullmatch(load_format):
             raise SetupError(f"load format {load_format} does not read them from the model's folder")
-        markers = ("model.safetensors.index.json", "model.safetensors", "config.json", "params.json")
-        folder = local_folder(
-            model.model_weights or model.model, model.revision, config.load_config.download_dir, markers
-        )
-        processors = sorted(folder.glob("*processor_config.json")) if folder.is_dir() else []
-        return [fingerprint(folder), *(hashlib.sha256(file.read_bytes()).hexdigest() for file in processors)]
+        revision = getattr(model.revision, "resolved", model.revision)  # The commit, if vLLM has pinned one.
+        found = find_checkpoint(model.model_weights or model.model, revision, config.load_config.download_dir)
+        try:
+            processors = [file.read_bytes() for file in sorted(found.folder.glob(PROCESSOR_CONFIGS))]
+            return [fingerprint(found.folder), *(hashlib.sha256(text).hexdigest() for text in processors)]
+        finally:  # After the read, to see a change during it, or one that made it fail.
+            _require_unchanged(config, model, found)
     except SetupError as error:
         if settings.namespace:
             log.warning("The weights are identified only by the namespace %r: %s", settings.namespace, error)
@@ -130,15 +137,18 @@ def _weights(config: Any, model: Any, settings: Settings) -> object:
                 f"the weights cannot be identified, so stored KV could reach another model: {error}. Set "
                 "namespace to a text that you change whenever the weights change."
             ) from None
-        return secrets.token_hex(16)
+        raise _PrivateError(f"its weights cannot be identified: {error}") from None
 
 
-def _why_not_shareable(config: Any) -> str | None:
-    if getattr(config.cache_config, "calculate_kv_scales", False):
-        return "calculate_kv_scales gives each run fp8 scales of its own"
-    if getattr(config, "weight_transfer_config", None) is not None:
-        return "weight_transfer_config lets its weights change"
-    return None
+def _require_unchanged(config: Any, model: Any, found: Checkpoint) -> None:
+    if found.folder.name == getattr(model.hf_config, "_commit_hash", None):
+        found = found._replace(ref=None)  # The branch led to the same commit when vLLM was configured.
+    # vLLM names an instance by the time at which it was configured, which is before it reads any weight.
+    started = re.match(r"\d{19}", config.instance_id)
+    with contextlib.suppress(OSError):
+        if started and found.last_change_ns() < int(started[0]):
+            return
+    raise _PrivateError(f"{found.folder} changed while the engine started, so vLLM may hold other weights")
 
 
 def _chosen(section: object, names: Sequence[str]) -> dict[str, object]:

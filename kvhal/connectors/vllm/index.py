@@ -1,6 +1,7 @@
 """The scheduler's view of the cache: a mirror of each rank's memory, and the tiers that it can ask itself."""
 
 import logging
+import secrets
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 from kvhal.config import Settings
 from kvhal.connectors.vllm.messages import Hello, RankReport
 from kvhal.engine.lookup import Hit, find_hit
+from kvhal.format.keys import canonical
 from kvhal.format.space import KeySpace
 from kvhal.sidecar.client import SidecarClient
 from kvhal.stats import Stats
@@ -36,10 +38,12 @@ class Index:
         self.complete = False
         """Until then nothing is saved or loaded."""
         self.beside_other_connectors = False
+        self.salt = ""
+        """Part of every key, once `complete`. Empty if all ranks are sure to have loaded the same weights."""
 
     def update(self, report: RankReport) -> None:
         memory = self._memories.setdefault(report.rank, set())
-        if report.hello is not None:
+        if report.hello is not None and report.rank not in self.hellos:
             # One sparse rank changes the KV of all, and a dense one would save its part for dense engines.
             if self.ranks_agree and report.hello.sparse != self._sparse:
                 self.ranks_agree = False
@@ -52,6 +56,8 @@ class Index:
                 )
             self.hellos[report.rank] = report.hello
             self.complete = len(self.hellos) == self.ranks and self.ranks_agree
+            if self.complete:
+                self.salt = _salt([self.hellos[rank].weights for rank in sorted(self.hellos)])
             self.beside_other_connectors |= report.hello.beside_other_connectors
         if report.stats and (pool_bytes := report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"]):
             self.pool_bytes = pool_bytes // self.ranks
@@ -98,6 +104,16 @@ class Index:
                     assumed.append((space, partial(_assume, self._memories[rank], unseen)))
         asked = [(space, partial(_ask, replicas, tiers)) for space, replicas in memories.items()]
         return find_hit([*asked, *assumed], hashes, start_token)
+
+
+def _salt(weights: Sequence[Sequence[object]]) -> str:
+    """A rank's own keys cover only its own weights, but its KV depends on those of every rank."""
+    if not all(weights):
+        return secrets.token_hex(16)
+    if all(own == weights[0] for own in weights):
+        return ""
+    log.warning("The ranks' weight files differ, so entries are shared only with engines that differ alike")
+    return canonical(weights).decode()
 
 
 def _ask(replicas: list[set[bytes]], tiers: Sequence[Directory], keys: Sequence[bytes]) -> list[str | None]:

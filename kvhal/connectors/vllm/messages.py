@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 from kvhal.config.sparse import Sparse
+from kvhal.connectors.vllm.adapters import Adapter
 from kvhal.engine.moves import Job
 from kvhal.engine.shard import Result
 from kvhal.format.space import KeySpace
@@ -27,6 +28,8 @@ class Save:
     number: int
     request_id: str
     job: Job
+    adapter: Adapter | None
+    """A worker may load the adapter in any step, so it saves only if the files are unchanged after it."""
 
 
 @dataclass
@@ -61,6 +64,8 @@ class Hello:
     """By group. A pipeline stage may lack some."""
     beside_other_connectors: bool
     sparse: Sparse | None = None
+    weights: Sequence[object] = ()
+    """As `identity.loaded_weights` gives them."""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Decides what to save, and keeps a save's device blocks from being reused until every rank is done."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,46 +39,40 @@ class Saver:
     def busy_with(self, request_id: str) -> bool:
         return any(save.request_id == request_id for save in self._in_flight.values())
 
-    def attention_moves(
-        self, tracked: Tracked, hashes: Sequence[bytes], tables: Sequence[Sequence[int]]
-    ) -> list[Move]:
-        """The chunks not yet considered, as far as the request still holds them and some rank lacks them."""
-        moves = []
-        for group, info in enumerate(self._groups):
-            if info.recurrent:  # Its table does not say which block holds which state.
-                continue
-            space = self._index.space(group)
-            for chunk in range(tracked.saved_chunks, len(hashes)):
-                ids = blocks_to_store(space, tables[info.index], chunk)
-                if ids and NULL_BLOCK not in ids and self._wanted(tracked, hashes, group, chunk):
-                    moves.append(Move(group, chunk, ids))
-        return moves
-
-    def state_moves(
-        self, tracked: Tracked, hashes: Sequence[bytes], offers: Iterable[tuple[int, int, int]]
-    ) -> list[Move]:
-        positions = {info.index: group for group, info in enumerate(self._groups)}
-        moves = {}
-        for vllm_group, block_id, tokens in offers:
-            group = positions[vllm_group]
-            chunks, partial = divmod(tokens, self._index.space(group).chunk_tokens)
-            if not partial and 0 < chunks <= len(hashes) and self._wanted(tracked, hashes, group, chunks - 1):
-                moves[group, chunks] = Move(group, chunks - 1, [block_id])
-        return list(moves.values())
-
-    def start(self, tracked: Tracked, hashes: Sequence[bytes], moves: list[Move]) -> None:
-        """With no moves, the prefix is only marked as used."""
-        moves.sort(key=lambda move: move.chunk)
+    def start(
+        self,
+        tracked: Tracked,
+        hashes: Sequence[bytes],
+        chunks: int,
+        tables: Callable[[], Sequence[Sequence[int]]],
+        offers: Iterable[tuple[int, int, int]],
+    ) -> Sequence[bytes]:
+        """Save what ranks lack of the first `chunks` and of the states offered. Returns the hashes used."""
+        candidates = [*self._state_moves(offers)]
+        if chunks > tracked.saved_chunks:
+            candidates += self._attention_moves(range(tracked.saved_chunks, chunks), tables())
+        moves = [
+            move
+            for move in sorted(candidates, key=lambda move: move.chunk)
+            if move.chunk < len(hashes)
+            and move.chunk not in tracked.loaded_chunks
+            and not self._index.in_every_memory(move.group, hashes[move.chunk])
+        ]
+        hashes = hashes[: max([chunks, *(move.chunk + 1 for move in moves)])]
+        # With no moves, a save still marks a longer prefix as used.
+        if not moves and len(hashes) <= max(tracked.loaded_chunks.stop, tracked.saved_chunks):
+            return ()
         request_id = tracked.request.request_id
         # Generated tokens may come long after the prompt, so each save of them is a use of its own.
         generated = len(hashes) * self._index.space(0).chunk_tokens > tracked.request.num_prompt_tokens
         job = Job(hashes, moves, new_use_id() if generated else tracked.use_id)
-        save = Save(next(self._numbers), request_id, job)
+        save = Save(next(self._numbers), request_id, job, tracked.adapter)
         self.unsent.append(save)
         if moves:
             blocks = [self.block_pool.blocks[block] for move in moves for block in move.block_ids]
             self.block_pool.touch(blocks)
             self._in_flight[save.number] = _InFlight(request_id, blocks, len({move.chunk for move in moves}))
+        return hashes
 
     def report(self, number: int, result: Result) -> None:
         if (save := self._in_flight.get(number)) is None:
@@ -99,5 +93,22 @@ class Saver:
             asked = save.chunks * self._index.space(0).chunk_tokens
             self._stats.add(f"dropped_tokens.{failed[0].failure}", asked - stored)
 
-    def _wanted(self, tracked: Tracked, hashes: Sequence[bytes], group: int, chunk: int) -> bool:
-        return chunk not in tracked.loaded_chunks and not self._index.in_every_memory(group, hashes[chunk])
+    def _attention_moves(self, chunks: range, tables: Sequence[Sequence[int]]) -> Iterator[Move]:
+        """One for each of the chunks that the request still holds."""
+        for group, info in enumerate(self._groups):
+            if info.recurrent:  # Its table does not say which block holds which state.
+                continue
+            space = self._index.space(group)
+            for chunk in chunks:
+                if (ids := blocks_to_store(space, tables[info.index], chunk)) and NULL_BLOCK not in ids:
+                    yield Move(group, chunk, ids)
+
+    def _state_moves(self, offers: Iterable[tuple[int, int, int]]) -> Iterable[Move]:
+        positions = {info.index: group for group, info in enumerate(self._groups)}
+        moves = {}
+        for vllm_group, block_id, tokens in offers:
+            group = positions[vllm_group]
+            chunks, partial = divmod(tokens, self._index.space(group).chunk_tokens)
+            if chunks and not partial:
+                moves[group, chunks] = Move(group, chunks - 1, [block_id])
+        return moves.values()

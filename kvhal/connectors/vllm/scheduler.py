@@ -12,11 +12,13 @@ from vllm import envs
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
+from kvhal.connectors.vllm.adapters import Adapters
 from kvhal.connectors.vllm.events import Announcer
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.loads import Loader
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, Meter
+from kvhal.connectors.vllm.origins import Origins
 from kvhal.connectors.vllm.prefetch import Prefetcher
 from kvhal.connectors.vllm.saves import Saver
 from kvhal.connectors.vllm.search import Searcher, Tracked
@@ -42,8 +44,13 @@ class Scheduler:
         self._role = config.kv_transfer_config.kv_role
         self.meter = Meter(self._gauges)
         self._index = Index(settings, config.parallel_config.world_size, self.meter.stats)
+        self._origins = Origins()
         self._searcher = Searcher(
-            self._index, settings.chunk_tokens, self._lookahead_tokens, settings.timeout
+            self._index,
+            Adapters(self._origins),
+            settings.chunk_tokens,
+            self._lookahead_tokens,
+            settings.timeout,
         )
         self.loader = Loader(groups, self._index, self.meter)
         self.saver = Saver(groups, self._index, self.meter.stats)
@@ -108,6 +115,7 @@ class Scheduler:
         elif self._saves_wanted:
             tracked.saved_chunks = 0
             self._unsaved[request_id] = tracked
+        tracked.inherits = None
         tracked.forget_search()
 
     def orders(self, step: Any) -> Orders:
@@ -181,6 +189,8 @@ class Scheduler:
     def reset(self) -> None:
         """The weights may have changed, so form new keys. Earlier entries stay, for other engines."""
         self._searcher.new_epoch()
+        if not self._holds_no_kv():
+            self._origins.note_failed_reset()
         self.meter.note_reset()
         self._name_namespace()
         self._tracked.clear()
@@ -221,7 +231,15 @@ class Scheduler:
         if self._index.complete:
             self.meter.name_namespace(self._index.hellos.values())
 
+    def _all_blocks_free(self) -> bool:
+        return bool(self._block_pool.get_num_free_blocks() == self._block_pool.num_gpu_blocks - 1)
+
+    def _holds_no_kv(self) -> bool:
+        return not self._block_pool.cached_block_hash_to_block and self._all_blocks_free()
+
     def _track(self, request: Any) -> Tracked:
+        if not self._tracked and self._holds_no_kv():
+            self._origins.clear()
         if (tracked := self._tracked.get(request.request_id)) is None:
             tracked = self._tracked[request.request_id] = Tracked(request)
         return tracked
@@ -241,10 +259,7 @@ class Scheduler:
     def _end_offers(self) -> None:
         # vLLM admits a load by stricter rules than a cold start. One that an empty device cannot admit never
         # will be, and would hold up the whole queue.
-        if (
-            self._turned_away
-            and self._block_pool.get_num_free_blocks() == self._block_pool.num_gpu_blocks - 1
-        ):
+        if self._turned_away and self._all_blocks_free():
             for tracked in self._turned_away.values():
                 tracked.computes_all = True
         self._turned_away.clear()
@@ -266,15 +281,14 @@ class Scheduler:
         chunks = max(
             min(known - lookahead, settled_tokens) // self._settings.chunk_tokens, tracked.saved_chunks
         )
+        if tracked.inherits is None:
+            loaded_tokens = tracked.loaded_chunks.stop * self._settings.chunk_tokens
+            tracked.inherits = tracked.offer_start > 0 or request.num_computed_tokens > loaded_tokens
         if self._saves_wanted and (chunks > tracked.saved_chunks or offers):
-            hashes = self._searcher.hashes(tracked, known)
-            moves = self.saver.state_moves(tracked, hashes, offers)
-            if chunks > tracked.saved_chunks:
-                moves += self.saver.attention_moves(tracked, hashes[:chunks], tables())
-            used = hashes[: max([chunks, *(move.chunk + 1 for move in moves)])]
-            if moves or len(used) > max(tracked.loaded_chunks.stop, tracked.saved_chunks):
-                self.saver.start(tracked, used, moves)
-                if self._announcer is not None:
+            hashes = self._searcher.hashes(tracked, known)  # Once it has any, `origins` knows its adapter.
+            if not (tracked.inherits and self._origins.in_doubt(request)):
+                used = self.saver.start(tracked, hashes, chunks, tables, offers)
+                if used and self._announcer is not None:
                     self._announcer.learn(request, used)
             tracked.saved_chunks = chunks
         if settled_tokens >= known - lookahead and not self._settings.save_decode:

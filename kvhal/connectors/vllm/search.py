@@ -8,8 +8,9 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvhal.connectors.vllm.adapters import Adapter, Adapters
 from kvhal.connectors.vllm.index import Index
-from kvhal.connectors.vllm.prompts import Describer
+from kvhal.connectors.vllm.prompts import describe_prompt
 from kvhal.engine.lookup import Hit
 from kvhal.format.keys import Prompt, chunk_hashes
 from kvhal.workers import Workers
@@ -35,7 +36,11 @@ class Tracked:
     """What the connector knows of one request."""
 
     request: Any
-    description: "Future[Prompt | None] | None" = None
+    description: "Future[None] | None" = None
+    """Done once `prompt` and `adapter` are known."""
+    prompt: Prompt | None = None
+    """It has no tokens. None for a request that bypasses the cache."""
+    adapter: Adapter | None = None
     hashes: list[bytes] = field(default_factory=list)
     first_asked: float | None = None
     """When the scheduler first asked for an answer that it has not yet had."""
@@ -51,26 +56,23 @@ class Tracked:
     saved_chunks: int = 0
     use_id: int = field(default_factory=new_use_id)
     """Makes its load and its saves, on all ranks, one use of the prompt."""
-
-    @property
-    def prompt(self) -> Prompt | None:
-        """None until it is known, and for a request that bypasses the cache."""
-        if self.description is None or not self.description.done():
-            return None
-        return self.description.result()
+    inherits: bool | None = None
+    """Whether it started from KV that neither it computed nor kvhal loaded. None until its first step."""
 
     def forget_search(self) -> None:
         self.search = self.hit = self.first_asked = None
 
 
 class Searcher:
-    def __init__(self, index: Index, chunk_tokens: int, lookahead_tokens: int, timeout_s: float) -> None:
+    def __init__(
+        self, index: Index, adapters: Adapters, chunk_tokens: int, lookahead_tokens: int, timeout_s: float
+    ) -> None:
         self._epoch = ""
         self._index = index
         self._chunk_tokens = chunk_tokens
         self._lookahead_tokens = lookahead_tokens
         self._timeout_s = timeout_s
-        self._describer = Describer()
+        self._adapters = adapters
         self._describing = Workers("kvhal-describe", 1)
         self._searching = Workers("kvhal-search", _THREADS)
         self._lingered_s = 0.0
@@ -85,10 +87,11 @@ class Searcher:
     def hashes(self, tracked: Tracked, tokens: int) -> list[bytes]:
         """Those of the chunks that the request's first `tokens` tokens determine."""
         wanted = max(tokens - self._lookahead_tokens, 0) // self._chunk_tokens
-        if (prompt := tracked.prompt) is None or self._describer.displaced(tracked.request):
+        if (prompt := tracked.prompt) is None or tracked.request in self._adapters.displaced:
             return []
         if len(tracked.hashes) < wanted:
-            prompt = dataclasses.replace(prompt, tokens=tracked.request.all_token_ids[:tokens])
+            salt = self._index.salt + prompt.salt
+            prompt = dataclasses.replace(prompt, salt=salt, tokens=tracked.request.all_token_ids[:tokens])
             tracked.hashes = chunk_hashes(prompt, self._chunk_tokens, self._lookahead_tokens, tracked.hashes)
         return tracked.hashes[:wanted]
 
@@ -106,9 +109,7 @@ class Searcher:
         hashes = self._loadable(tracked)
         if not loads or tracked.computes_all or len(hashes) * self._chunk_tokens <= start_token:
             return Hit()
-        if (
-            start_token < tracked.searched_from
-        ):  # The earlier answer relied on blocks that the device has lost.
+        if start_token < tracked.searched_from:  # The last answer relied on blocks that the device has lost.
             tracked.search = tracked.hit = None
         if tracked.search is None and (tracked.hit is None or now - tracked.searched_at > _REFRESH_S):
             tracked.searched_at, tracked.searched_from = now, start_token
@@ -132,10 +133,28 @@ class Searcher:
         hashes = self._loadable(tracked)
         return self._searching.submit(lambda: self._index.find(hashes, 0))
 
-    def describe(self, tracked: Tracked) -> "Future[Prompt | None]":
-        if tracked.description is None:
-            self._describer.note(tracked.request)
-            tracked.description = self._describe(tracked.request)
+    def describe(self, tracked: Tracked) -> "Future[None]":
+        if tracked.description is not None:
+            return tracked.description
+        request, epoch = tracked.request, self._epoch
+        held = self._adapters.note(request) if request.lora_request else None
+
+        def describe() -> None:
+            try:
+                if held is not None:
+                    tracked.adapter = self._adapters.identify(request, held)
+                if held is None or tracked.adapter is not None:
+                    adapter = tracked.adapter.identity if tracked.adapter else ""
+                    tracked.prompt = describe_prompt(request, adapter, epoch, self._chunk_tokens)
+            except Exception:
+                log.exception("Request %r bypasses the cache", request.request_id)
+
+        if held is not None or request.prompt_embeds is not None:  # These read files, or hash tensors.
+            tracked.description = self._describing.submit(describe)
+        else:
+            describe()
+            tracked.description = Future()
+            tracked.description.set_result(None)
         return tracked.description
 
     def close(self) -> None:
@@ -146,22 +165,6 @@ class Searcher:
         """The last token is always computed: its logits are the answer."""
         tokens = tracked.request.num_tokens
         return self.hashes(tracked, tokens)[: (tokens - 1) // self._chunk_tokens]
-
-    def _describe(self, request: Any) -> "Future[Prompt | None]":
-        epoch = self._epoch
-
-        def describe() -> Prompt | None:
-            try:
-                return self._describer.describe(request, epoch, self._chunk_tokens)
-            except Exception:
-                log.exception("Request %r bypasses the cache", request.request_id)
-                return None
-
-        if self._describer.slow(request):
-            return self._describing.submit(describe)
-        described: Future[Prompt | None] = Future()
-        described.set_result(describe())
-        return described
 
     def _linger_for(self, future: "Future[Any]", most_s: float) -> bool:
         if not future.done() and self._lingered_s < most_s:

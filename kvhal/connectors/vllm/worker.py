@@ -1,6 +1,7 @@
 """The connector's half in each rank: it owns the cache and runs the scheduler's orders."""
 
 import dataclasses
+import logging
 import socket
 import threading
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Any
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
-from kvhal.connectors.vllm.identity import model_identity, shard_name
+from kvhal.connectors.vllm.identity import loaded_weights, model_identity, shard_name
 from kvhal.connectors.vllm.layouts import build_group
 from kvhal.connectors.vllm.messages import Hello, Load, Orders, RankReport, Reports
 from kvhal.engine.cache import Cache
@@ -18,6 +19,8 @@ from kvhal.engine.moves import Job
 from kvhal.engine.shard import Result
 from kvhal.errors import SetupError
 from kvhal.hal import device_of, open_device
+
+log = logging.getLogger(__name__)
 
 # How long a step that must finish its saves lets them wait for a slow tier.
 _STEP_PATIENCE_S = 1.0
@@ -45,7 +48,8 @@ class Worker:
             raise SetupError(
                 f"platform is {settings.platform}, but vLLM's KV is on {device}; leave platform out"
             )
-        model = model_identity(config, list(mine.values()), device, settings)
+        weights = loaded_weights(config, settings)
+        model = model_identity(config, list(mine.values()), device, settings, weights)
         parallel = config.parallel_config
         self.cache = Cache.for_rank(device, settings, _engines_on_host(parallel), _engine_id(config))
         try:
@@ -55,7 +59,7 @@ class Worker:
             self.cache.close()
             raise
         spaces = dict(zip(mine, self._shard.spaces, strict=True))
-        self._hello = Hello(socket.gethostname(), spaces, beside_other_connectors, settings.sparse)
+        self._hello = Hello(socket.gethostname(), spaces, beside_other_connectors, settings.sparse, weights)
         self._own_group = {group: own for own, group in enumerate(mine)}
         self._by_block = len(kv_cache_config.kv_cache_groups) == 1 and groups[0].window_tokens is None
         self._report = RankReport(parallel.rank)
@@ -113,7 +117,11 @@ class Worker:
             return
         after = self.cache.executor.device.current_stream().record()
         for save in orders.saves:
-            future = self._shard.run_store(self._own(save.job), after, self._hurry, _label(save.request_id))
+            job = self._own(save.job)
+            if job.moves and save.adapter and not save.adapter.unchanged():
+                log.warning("%sNot saved: the files of its adapter changed", _label(save.request_id))
+                job = dataclasses.replace(job, moves=[])
+            future = self._shard.run_store(job, after, self._hurry, _label(save.request_id))
             if save.job.moves:
                 self._saves[save.number] = future
         if orders.finish_saves:

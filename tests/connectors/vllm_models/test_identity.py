@@ -12,7 +12,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvhal.config import load_settings
 from kvhal.connectors.vllm import versions
-from kvhal.connectors.vllm.identity import model_identity, shard_name
+from kvhal.connectors.vllm.identity import loaded_weights, model_identity, shard_name
 from kvhal.errors import SetupError
 from kvhal.hal import device_of
 from tests.connectors.vllm_models import models, planning
@@ -22,10 +22,15 @@ from tests.connectors.vllm_models.planning import full, mla, plan
 pytestmark = pytest.mark.main
 
 
+def identity_of(config, groups, settings):
+    weights = loaded_weights(config, settings)
+    return model_identity(config, groups, device_of(torch.zeros(1)), settings, weights)
+
+
 def identity(model, settings=None, **arguments):
     config = engine_config(model, **planning.SMALL | arguments)
     groups = versions.cached_groups(config, plan(config, [full()] * 2))
-    return model_identity(config, groups, device_of(torch.zeros(1)), load_settings(settings))
+    return identity_of(config, groups, load_settings(settings))
 
 
 def rope(**parameters):
@@ -131,3 +136,11 @@ def test_ranks_are_not_replicas_if_some_layers_count_their_heads_apart(tmp_path)
     model = models.llama(tmp_path, swa_num_key_value_heads=4)
     config = engine_config(model, **planning.SMALL, tensor_parallel_size=4)
     assert shards(config, plan(config, [full(num_kv_heads=1)] * 2)) == [0, 1, 2, 3]
+
+
+def test_a_private_identity_is_the_same_on_every_rank_of_a_run(llama):
+    config = engine_config(llama, **planning.SMALL, load_format="tensorizer", tensor_parallel_size=2)
+    groups, found = versions.cached_groups(config, plan(config, [full()] * 2)), set()
+    for config.parallel_config.rank in range(2):
+        found.add(identity_of(config, groups, load_settings(None)))
+    assert len(found) == 1

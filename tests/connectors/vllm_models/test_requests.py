@@ -91,3 +91,17 @@ def test_an_image_is_known_by_content(tmp_path):
     model, transfer = models.blip2(tmp_path / "model"), connector(memory_size="16MiB")
     with Engine(tmp_path, model, transfer, skip_tokenizer_init=False, architectures=names) as engine:
         assert all_differ(require_kept_apart(engine, variants))
+
+
+def test_vllms_stale_blocks_are_not_saved_for_an_adapter_that_was_reloaded_in_place(engine):
+    path, prompt = models.lora_adapter(engine.folder / "reloaded", 3), new_prompt(HIT + 9)
+    engine.wipe_device()
+    engine.run(prompt, lora=("reloaded", 4, path))
+    old = engine.run(prompt, lora=("reloaded", 4, path))
+    shutil.copytree(models.lora_adapter(engine.folder / "update", 4), path, dirs_exist_ok=True)
+    reloaded = {"prompt": prompt, "lora": ("reloaded", 4, path, None, True)}
+    stale = engine.run(**reloaded)
+    assert (stale.cached_tokens, stale.restored, stale.kv) == (HIT, {}, old.kv)
+    (own,) = require_kept_apart(engine, [reloaded])
+    assert all_differ([old, own])
+    assert engine.log().count("adapter 'reloaded' may have been replaced") == 1
