@@ -1,6 +1,7 @@
 """Lists, checks and clears one tier below memory, giving up on it once it makes no progress."""
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -8,6 +9,7 @@ from concurrent.futures import CancelledError, wait
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from kvhal.admin.messages import OnProgress, Working
 from kvhal.format import record
 from kvhal.format.space import DIGEST_BYTES
 from kvhal.tiers.tier import Tier
@@ -18,12 +20,11 @@ Result = TypeVar("Result")
 # A header is not checksummed by itself, so a space is described by the best of three.
 _SAMPLES = 3
 _DAMAGED_KEYS_KEPT = 10
-_GLANCE_S = 0.05
+_REPORT_S = 0.1
 
 
 @dataclass
 class Progress:
-    step: str = "starting"
     records: int = 0
     stopped: bool = False
 
@@ -53,17 +54,22 @@ class Listing:
     damaged_keys: list[str] = field(default_factory=list)
 
 
-def watched(work: Callable[[], Result], progress: Progress, patience_s: float) -> Result:
+def watched(
+    report: OnProgress, step: str, work: Callable[[Progress], Result], patience_s: float = math.inf
+) -> Result:
     """Raises `TimeoutError`, and leaves the work behind, once no record has been done for `patience_s`."""
+    progress, seen, deadline = Progress(), 0, time.monotonic() + patience_s
     with contextlib.closing(Workers("kvhal-admin-tier", 1)) as thread:
-        outcome = thread.submit(work)
-    seen, deadline = progress.records, time.monotonic() + patience_s
-    while not wait([outcome], _GLANCE_S).done:
-        if progress.records != seen:
-            seen, deadline = progress.records, time.monotonic() + patience_s
-        elif time.monotonic() > deadline:
-            progress.stopped = True
-            raise TimeoutError(f"it made no progress for {patience_s:.3g} s")
+        outcome = thread.submit(lambda: work(progress))
+    try:
+        while not wait([outcome], _REPORT_S).done:
+            if progress.records != seen:
+                seen, deadline = progress.records, time.monotonic() + patience_s
+            elif time.monotonic() > deadline:
+                raise TimeoutError(f"it made no progress for {patience_s:.3g} s")
+            report(Working(step, seen))
+    finally:
+        progress.stopped = True
     return outcome.result()
 
 

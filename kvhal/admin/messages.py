@@ -1,5 +1,6 @@
 """What `kvhal status` and `kvhal clear` ask, and the replies. They may cross the sidecar's socket."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -18,7 +19,7 @@ class Message(msgspec.Struct, tag=True):
     """A map with its class's name under "type". Unknown fields are ignored, so a release may add some."""
 
 
-# `Survey` and `Clear` may take long. Until their reply is ready they get `Working`, which `Await` follows.
+# `Survey` and `Clear` may take long. `Working` comes several times a second until their reply does.
 
 
 class Survey(Message):
@@ -35,13 +36,12 @@ class Clear(Message):
     model: Name | None = None
 
 
-class Await(Message):
-    pass
-
-
 class Working(Message):
     step: str
     records: int
+
+
+OnProgress = Callable[[Working], object]
 
 
 class TierState(msgspec.Struct):

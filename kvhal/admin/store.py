@@ -6,9 +6,9 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 
-from kvhal.admin.inventory import Holding
-from kvhal.admin.messages import Clear, Cleared, Survey, Surveyed, TierCleared, TierState, sendable
-from kvhal.admin.tiers import Found, Task, TierAdmin
+from kvhal.admin import messages as m
+from kvhal.admin.inventory import Holding, watched
+from kvhal.admin.tiers import Found, TierAdmin
 from kvhal.config import Settings
 from kvhal.format.space import DIGEST_BYTES, KeySpace
 from kvhal.store.interface import MEMORY
@@ -51,24 +51,28 @@ class StoreAdmin(TierAdmin):
                 evicted = hash(keys[tiers.index(None)]) in self._evicted
                 self._look_ups["missed_look_ups.evicted" if evicted else "missed_look_ups.not_stored"] += 1
 
-    def survey(self, request: Survey, task: Task) -> Surveyed:
-        surveyed = super().survey(request, task)
+    def survey(self, request: m.Survey, report: m.OnProgress) -> m.Surveyed:
+        surveyed = super().survey(request, report)
         with self._lock:
             look_ups = dict(self._look_ups)
         surveyed.figures = dict(sorted({**self._store.figures(), **look_ups}.items()))
         return surveyed
 
-    def clear(self, request: Clear, task: Task) -> Cleared:
-        with self._clearing:
-            cleared = super().clear(request, task)
+    def clear(self, request: m.Clear, report: m.OnProgress) -> m.Cleared:
+        """`report` must not raise, as a clear runs to its end."""
+        watched(report, "waiting for another clear", lambda _: self._clearing.acquire())
+        try:
+            cleared = super().clear(request, report)
+        finally:
+            self._clearing.release()
         for tier in cleared.tiers:
             outcome = f"failed: {tier.problem}" if tier.problem else f"deleted {tier.deleted_records} records"
             scope = "all models" if request.model is None else repr(request.model)
             log.info("Clearing the %s tier of %s %s", tier.name, scope, outcome)
         return cleared
 
-    def _look(self, task: Task, *, check: bool) -> list[Found]:
-        lower, pool = super()._look(task, check=check), self._store.pool
+    def _look(self, report: m.OnProgress, *, check: bool) -> list[Found]:
+        lower, pool = super()._look(report, check=check), self._store.pool
         for one in lower:
             if one.state.problem is None and not (tier := self._queues[one.state.name].tier.health).healthy:
                 doing = "saves to it fail" if tier.readable else "reads of it fail"
@@ -81,13 +85,13 @@ class StoreAdmin(TierAdmin):
             else Holding(count)
             for digest, count, space in counts
         }
-        place, records = sendable(self._settings.server or ""), sum(count for _, count, _ in counts)
-        memory = TierState(MEMORY, "memory", place, records, pool.used_bytes, pool.size_bytes)
+        place, records = m.sendable(self._settings.server or ""), sum(count for _, count, _ in counts)
+        memory = m.TierState(MEMORY, "memory", place, records, pool.used_bytes, pool.size_bytes)
         return [Found(memory, spaces), *lower]
 
     def _clear(
-        self, chosen: Sequence[Found], spaces: Collection[bytes] | None, task: Task
-    ) -> list[TierCleared]:
+        self, chosen: Sequence[Found], spaces: Collection[bytes] | None, report: m.OnProgress
+    ) -> list[m.TierCleared]:
         """Records flow both ways between memory and a tier, so neither is left to refill the other."""
 
         def covers(key: bytes) -> bool:
@@ -98,18 +102,20 @@ class StoreAdmin(TierAdmin):
         if MEMORY in states:
             for name in self._tiers.keys() - states.keys():  # A tier that stays gets what it was promised.
                 with contextlib.suppress(TimeoutError):
-                    self._await_writes(name)
+                    self._await_writes(name, report)
         with self._store.withholding(covers):
             if MEMORY in states:
-                count = self._store.clear_memory(covers)
-                cleared.append(TierCleared(MEMORY, "memory", states[MEMORY].place, count))
-            cleared += super()._clear([one for one in chosen if one.state.name != MEMORY], spaces, task)
+                count = watched(
+                    report, "clearing the memory tier", lambda _: self._store.clear_memory(covers)
+                )
+                cleared.append(m.TierCleared(MEMORY, "memory", states[MEMORY].place, count))
+            cleared += super()._clear([one for one in chosen if one.state.name != MEMORY], spaces, report)
         with self._lock:
             self._evicted.clear()
         return cleared
 
-    def _await_writes(self, name: str) -> None:
-        if not self._queues[name].flush():
+    def _await_writes(self, name: str, report: m.OnProgress) -> None:
+        if not watched(report, f"writing to the {name} tier", lambda _: self._queues[name].flush()):
             raise TimeoutError(f"it made no progress for {self._settings.timeout:.3g} s")
 
     def _note_change(self, tier: str, key: bytes, held: bool) -> None:

@@ -2,70 +2,24 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from kvhal.admin.inventory import Holding, Progress, clear_tier, list_tier, watched
-from kvhal.admin.messages import (
-    Clear,
-    Cleared,
-    Level,
-    Message,
-    Survey,
-    Surveyed,
-    TierCleared,
-    TierState,
-    Working,
-    sendable,
-)
+from kvhal.admin import messages as m
+from kvhal.admin.inventory import Holding, clear_tier, list_tier, watched
 from kvhal.admin.namespaces import namespaces_in, spaces_of
 from kvhal.config import Settings
 from kvhal.format.record import KEY_BYTES
 from kvhal.tiers.tier import Tier
-from kvhal.workers import Workers
 
-Result = TypeVar("Result")
-
-_ANSWER_S = 0.25
 _MOST_NAMESPACES = 1000  # Each may take a header's 4 KiB of a message.
 # Not every tier reports its deletions, so a clear may be silent for this many times its listing.
 _CLEAR_TO_LISTING = 10
 
 
-class Task:
-    """One request under way, on a thread of its own."""
-
-    def __init__(self, admin: "TierAdmin", request: Survey | Clear) -> None:
-        self._progress = Progress()
-        self._stoppable = isinstance(request, Survey)
-        self._stopped = False
-        with contextlib.closing(Workers("kvhal-admin", 1)) as thread:
-            self._reply: Future[Message] = thread.submit(
-                lambda: (
-                    admin.survey(request, self) if isinstance(request, Survey) else admin.clear(request, self)
-                )
-            )
-
-    def poll(self) -> Message:
-        """The reply or, after a short wait for it, `Working`."""
-        if wait([self._reply], _ANSWER_S).done:
-            return self._reply.result()
-        return Working(self._progress.step, self._progress.records)
-
-    def run(self, step: str, work: Callable[[Progress], Result], patience_s: float) -> Result:
-        self._progress = progress = Progress(step)
-        progress.stopped = self._stopped
-        return watched(partial(work, progress), progress, patience_s)
-
-    def abandon(self) -> None:
-        self._stopped = self._stoppable
-        self._progress.stopped |= self._stopped
-
-
 class Found(NamedTuple):
-    state: TierState
+    state: m.TierState
     spaces: dict[bytes, Holding]
     seconds: float = 0
 
@@ -77,37 +31,39 @@ class TierAdmin:
         self._settings = settings
         self._tiers = {tier.name: tier for tier in tiers}
 
-    def survey(self, request: Survey, task: Task) -> Surveyed:
-        found = self._look(task, check=request.check)
+    def survey(self, request: m.Survey, report: m.OnProgress) -> m.Surveyed:
+        found = self._look(report, check=request.check)
         namespaces = namespaces_in({one.state.name: one.spaces for one in found})
         shown = namespaces[:_MOST_NAMESPACES]
-        return Surveyed([one.state for one in found], shown, len(namespaces) - len(shown))
+        return m.Surveyed([one.state for one in found], shown, len(namespaces) - len(shown))
 
-    def clear(self, request: Clear, task: Task) -> Cleared:
-        found, spaces = self._look(task, check=False), None
+    def clear(self, request: m.Clear, report: m.OnProgress) -> m.Cleared:
+        found, spaces = self._look(report, check=False), None
         if request.model is not None:
             spaces = spaces_of(request.model, {one.state.name: one.spaces for one in found})
-        return Cleared(self._clear([one for one in found if one.state.level in request.levels], spaces, task))
+        return m.Cleared(
+            self._clear([one for one in found if one.state.level in request.levels], spaces, report)
+        )
 
-    def _look(self, task: Task, *, check: bool) -> list[Found]:
-        return [self._look_at(tier, task, check) for tier in self._tiers.values()]
+    def _look(self, report: m.OnProgress, *, check: bool) -> list[Found]:
+        return [self._look_at(tier, report, check) for tier in self._tiers.values()]
 
-    def _look_at(self, tier: Tier, task: Task, check: bool) -> Found:
+    def _look_at(self, tier: Tier, report: m.OnProgress, check: bool) -> Found:
         settings, started = self._settings, time.monotonic()
-        level: Level = "disk" if tier.name == "disk" else "remote"
+        level: m.Level = "disk" if tier.name == "disk" else "remote"
         place = ", ".join(map(str, settings.disk_path)) if level == "disk" else settings.remote_url
         limit_bytes, check = (settings.disk_size, check) if level == "disk" else (None, False)
-        state = TierState(tier.name, level, sendable(place), limit_bytes=limit_bytes)
+        state = m.TierState(tier.name, level, m.sendable(place), limit_bytes=limit_bytes)
         step, spaces = f"{'checking' if check else 'listing'} the {tier.name} tier", {}
         try:
             with contextlib.suppress(NotImplementedError):
-                listing = task.run(step, partial(list_tier, tier, check=check), settings.timeout)
+                listing = watched(report, step, partial(list_tier, tier, check=check), settings.timeout)
                 spaces = listing.spaces
                 state.records = sum(holding.records for holding in spaces.values())
                 state.used_bytes = sum(holding.size_bytes for holding in spaces.values())
                 if check:
                     state.damaged_records, state.damaged_keys = listing.damaged_records, listing.damaged_keys
-            task.run(step, lambda _: self._require_reachable(tier), settings.timeout)
+            watched(report, step, lambda _: self._require_reachable(tier), settings.timeout)
         except Exception as error:  # noqa: BLE001 - a tier may raise anything
             state.problem = _cause(error)
         return Found(state, spaces, time.monotonic() - started)
@@ -120,21 +76,23 @@ class TierAdmin:
                 raise FileNotFoundError(f"there is no folder {folder}; check disk_path")
 
     def _clear(
-        self, chosen: Sequence[Found], spaces: Collection[bytes] | None, task: Task
-    ) -> list[TierCleared]:
-        return [self._clear_tier(one, spaces, task) for one in chosen]
+        self, chosen: Sequence[Found], spaces: Collection[bytes] | None, report: m.OnProgress
+    ) -> list[m.TierCleared]:
+        return [self._clear_tier(one, spaces, report) for one in chosen]
 
-    def _clear_tier(self, found: Found, spaces: Collection[bytes] | None, task: Task) -> TierCleared:
+    def _clear_tier(
+        self, found: Found, spaces: Collection[bytes] | None, report: m.OnProgress
+    ) -> m.TierCleared:
         state, tier = found.state, self._tiers[found.state.name]
-        cleared, step = TierCleared(state.name, state.level, state.place), f"clearing the {state.name} tier"
+        cleared, step = m.TierCleared(state.name, state.level, state.place), f"clearing the {state.name} tier"
         if state.records is None and state.problem is not None:
             cleared.problem = state.problem
             return cleared
         try:
-            self._await_writes(tier.name)
+            self._await_writes(tier.name, report)
             patience_s = self._settings.timeout + _CLEAR_TO_LISTING * found.seconds
-            cleared.deleted_records = task.run(step, partial(clear_tier, tier, spaces), patience_s)
-            task.run(step, lambda _: self._require_reachable(tier), self._settings.timeout)
+            cleared.deleted_records = watched(report, step, partial(clear_tier, tier, spaces), patience_s)
+            watched(report, step, lambda _: self._require_reachable(tier), self._settings.timeout)
         except Exception as error:  # noqa: BLE001 - a tier may raise anything
             cleared.problem = _cause(error)
         else:
@@ -145,10 +103,10 @@ class TierAdmin:
                 )
         return cleared
 
-    def _await_writes(self, name: str) -> None:
+    def _await_writes(self, name: str, report: m.OnProgress) -> None:
         """Wait for the writes that are queued for a tier. A command has none of its own."""
 
 
 def _cause(error: Exception) -> str:
     remedy = "; run this as the user who runs the engines" if isinstance(error, PermissionError) else ""
-    return sendable(str(error) or type(error).__name__)[:1000] + remedy
+    return m.sendable(str(error) or type(error).__name__)[:1000] + remedy

@@ -52,17 +52,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.yes or (sys.stdin and sys.stdin.isatty())):
         raise SetupError("there is no terminal to ask on; give --yes to delete without asking")
     levels: list[Level] = sorted(set(arguments.tier or get_args(Level)))
-    with open_target(settings) as (target, progress):
-        with progress:
-            survey = target.survey()
-        _require_tiers(survey, arguments.tier or ())
-        held = _held(survey, model)
-        chosen = [tier for tier in survey.tiers if tier.level in levels or tier.name == SIDECAR]
-        if not (arguments.yes or _confirmed(chosen, held, model)):
-            print("Nothing was deleted.", file=sys.stderr)
-            return 1
-        with progress:
-            cleared = target.clear(levels, model)
+    with open_target(settings) as target:
+        survey = target.survey()
+    _require_tiers(survey, arguments.tier or ())
+    held = _held(survey, model)
+    chosen = [tier for tier in survey.tiers if tier.level in levels or tier.name == SIDECAR]
+    if not (arguments.yes or _confirmed(chosen, held, model)):
+        print("Nothing was deleted.", file=sys.stderr)
+        return 1
+    with open_target(settings) as target:
+        cleared = target.clear(levels, model)
     notes = list(_out_of_reach(survey, chosen, held))
     if arguments.json:
         print(msgspec.json.encode({"tiers": cleared, "not_reached": notes}).decode())

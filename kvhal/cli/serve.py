@@ -6,10 +6,9 @@ import logging
 import os
 import resource
 import signal
-import socket
 import threading
 import time
-from collections.abc import Iterator
+from concurrent.futures import wait
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNAL_POLL_S = 0.1
 _SETTINGS = {
     "server": "the Unix socket to listen at",
     "memory_size": "the pool, such as 8GiB",
@@ -69,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def serve(path: Path) -> None:
         with contextlib.ExitStack() as stack:
-            sidecar = Sidecar(path, settings, arguments.group, share_opener(settings))
+            sidecar = Sidecar(path, settings, arguments.group, share_opener(settings), STOP_S + 2)
             stack.callback(sidecar.close)
             started.set()
             if port:
@@ -80,12 +79,15 @@ def run(arguments: argparse.Namespace) -> int:
                 log.info("Status on %s port %d", *status.server_address[:2])
             stop.wait()
 
-    # The work has a thread of its own, so that this one hears a signal whatever a tier does.
-    with _wake_on_stop_signals() as (alarm, waker), contextlib.closing(Workers("kvhal-serve", 2)) as threads:
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda heard, _: signals.append(heard))
+    # The work has a thread of its own, so that this one hears a signal whatever a tier does. It polls, as a
+    # handler runs only once the main thread does, and a signal that another thread gets does not wake it.
+    with contextlib.closing(Workers("kvhal-serve", 2)) as threads:
         serving = threads.submit(partial(serve, settings.server))
-        serving.add_done_callback(lambda _: waker.send(bytes([signal.SIGTERM])))
-        while alarm.recv(1)[0] not in _STOP_SIGNALS:
-            pass
+        while not (signals or serving.done()):
+            wait([serving], _SIGNAL_POLL_S)
         if not serving.done():
             signal.alarm(int(STOP_S) + 1)  # For native code that keeps the interpreter from running.
             threads.run(partial(_exit_after, STOP_S if started.is_set() else 0))
@@ -111,21 +113,3 @@ def share_opener(settings: Settings) -> OpenShare:
         return Opener(pool_descriptor, settings.transfer)
 
     return lambda body, pool_descriptor: opener(pool_descriptor).open(body).run
-
-
-@contextlib.contextmanager
-def _wake_on_stop_signals() -> Iterator[tuple[socket.socket, socket.socket]]:
-    """Gives a socket on which the number of each signal arrives, and its other end.
-
-    A Python handler runs only once the main thread does, and a signal need not wake that thread. The wake-up
-    descriptor is written whichever thread gets it.
-    """
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    earlier = signal.set_wakeup_fd(writer.fileno())
-    try:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, lambda *_: None)
-        yield reader, writer
-    finally:
-        signal.set_wakeup_fd(earlier)

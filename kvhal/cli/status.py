@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.watch is not None:
         with contextlib.closing(Target(settings, lambda _working: None)) as target:
             return _watch(target, _pause_s(arguments.watch), as_json=arguments.json)
-    with open_target(settings) as (target, progress), progress:
+    with open_target(settings) as target:
         survey = target.survey(check=arguments.check)
     if arguments.check and not any(tier.level == "disk" or tier.name == SIDECAR for tier in survey.tiers):
         raise SetupError("--check verifies a disk tier, and there is none here; give --disk-path")

@@ -2,41 +2,40 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from kvhal.admin import messages as c
-from kvhal.admin.tiers import Task, TierAdmin
+from kvhal.admin.tiers import TierAdmin
 from kvhal.config import Settings
-from kvhal.sidecar.connection import Connection
+from kvhal.sidecar.connection import Connection, VersionError
 from kvhal.sidecar.wire import ProtocolError
 from kvhal.tiers.registry import configured_tiers
 from kvhal.tiers.tier import Tier
 
-OnProgress = Callable[[c.Working], object]
+Request = TypeVar("Request", c.Survey, c.Clear)
 Reply = TypeVar("Reply", c.Surveyed, c.Cleared)
 
 SIDECAR = "sidecar"
-# The sidecar answers a request that is under way four times a second.
+# The sidecar reports on a request that is under way several times a second.
 _LEAST_WAIT_S = 2.0
 
 
 class Target:
     """Each request connects anew. A sidecar that does not answer is reported as a tier with a problem."""
 
-    def __init__(self, settings: Settings, on_progress: OnProgress) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, on_progress: c.OnProgress) -> None:
+        self._settings, self._socket = settings, c.sendable(settings.server)
         self._on_progress = on_progress
         self._tiers: Sequence[Tier] | None = None
 
     def survey(self, *, check: bool = False) -> c.Surveyed:
-        reply, problem = self._ask(c.Survey(check), c.Surveyed)
+        reply, problem = self._ask(c.Survey(check), c.Surveyed, TierAdmin.survey)
         if problem is not None:
             reply.tiers.insert(0, c.TierState(SIDECAR, "memory", self._socket, problem=problem))
         return reply
 
     def clear(self, levels: Sequence[c.Level], model: str | None) -> list[c.TierCleared]:
-        reply, problem = self._ask(c.Clear(list(levels), model), c.Cleared)
+        reply, problem = self._ask(c.Clear(list(levels), model), c.Cleared, TierAdmin.clear)
         if problem is not None:  # Whichever tiers were asked for, it may have writes queued for them.
             reply.tiers.insert(0, c.TierCleared(SIDECAR, "memory", self._socket, problem=problem))
         return reply.tiers
@@ -45,32 +44,28 @@ class Target:
         for tier in self._tiers or ():
             tier.close()
 
-    @property
-    def _socket(self) -> str:
-        return c.sendable(self._settings.server)
-
-    def _ask(self, request: c.Survey | c.Clear, expected: type[Reply]) -> tuple[Reply, str | None]:
+    def _ask(
+        self,
+        request: Request,
+        expected: type[Reply],
+        do_here: Callable[[TierAdmin, Request, c.OnProgress], Reply],
+    ) -> tuple[Reply, str | None]:
         problem = None
         if self._settings.server is not None:
             try:
-                return self._ask_sidecar(self._settings.server, request, expected), None
+                return self._ask_sidecar(request, expected), None
             except OSError as error:
                 problem = _explain(error)
         if self._tiers is None:
             self._tiers = configured_tiers(self._settings)
-        task = Task(TierAdmin(self._settings, self._tiers), request)
-        return self._follow(task.poll(), task.poll, expected), problem
+        return do_here(TierAdmin(self._settings, self._tiers), request, self._on_progress), problem
 
-    def _ask_sidecar(self, path: Path, request: c.Message, expected: type[Reply]) -> Reply:
+    def _ask_sidecar(self, request: c.Message, expected: type[Reply]) -> Reply:
         timeout_s = max(self._settings.timeout, _LEAST_WAIT_S)
-        with contextlib.closing(Connection(str(path), timeout_s)) as connection:
-            first = connection.ask(request, c.Message)
-            return self._follow(first, lambda: connection.ask(c.Await(), c.Message), expected)
-
-    def _follow(self, reply: c.Message, poll: Callable[[], c.Message], expected: type[Reply]) -> Reply:
-        while isinstance(reply, c.Working):
-            self._on_progress(reply)
-            reply = poll()
+        with contextlib.closing(Connection(str(self._settings.server), timeout_s)) as connection:
+            connection.send(request)
+            while isinstance(reply := connection.receive(c.Message), c.Working):
+                self._on_progress(reply)
         if not isinstance(reply, expected):
             raise ProtocolError(f"an unexpected {type(reply).__name__}")
         return reply
@@ -78,6 +73,8 @@ class Target:
 
 def _explain(error: OSError) -> str:
     match error:
+        case VersionError():
+            return str(error)
         case FileNotFoundError() | ConnectionRefusedError():
             return "no sidecar listens there; start kvhal serve, or check server"
         case PermissionError():

@@ -66,35 +66,27 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
-class ProgressLine:
-    """On standard error: one line that is rewritten on a terminal, else a line every few seconds."""
-
-    def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._spinner = self._console.status("")
-        self._said_at = time.monotonic()
-
-    def show(self, working: Working) -> None:
-        text = plain(f"{working.step.capitalize()}: {count_of(working.records, 'record')}")
-        if self._console.is_terminal:
-            self._spinner.update(text)
-            self._spinner.start()
-        elif time.monotonic() - self._said_at >= _PLAIN_PROGRESS_S:
-            self._said_at = time.monotonic()
-            self._console.print(text)
-
-    def __enter__(self) -> None:
-        self._said_at = time.monotonic()
-
-    def __exit__(self, *_: object) -> None:
-        self._spinner.stop()
-
-
 @contextlib.contextmanager
-def open_target(settings: Settings) -> Iterator[tuple[Target, ProgressLine]]:
-    progress = ProgressLine()
-    with contextlib.closing(Target(settings, progress.show)) as target:
-        yield target, progress
+def open_target(settings: Settings) -> Iterator[Target]:
+    """Progress goes to standard error: one rewritten line on a terminal, else a line every few seconds."""
+    console, said_at = Console(stderr=True), time.monotonic()
+    spinner = console.status("")
+
+    def show(working: Working) -> None:
+        nonlocal said_at
+        text = plain(f"{working.step.capitalize()}: {count_of(working.records, 'record')}")
+        if console.is_terminal:
+            spinner.update(text)
+            spinner.start()
+        elif time.monotonic() - said_at >= _PLAIN_PROGRESS_S:
+            said_at = time.monotonic()
+            console.print(text)
+
+    with contextlib.closing(Target(settings, show)) as target:
+        try:
+            yield target
+        finally:
+            spinner.stop()
 
 
 def open_console(*, stderr: bool = False) -> Console:

@@ -43,7 +43,6 @@ class Instance:
     """The number of each `Share` that it has accepted."""
     idle: list[Connection] = field(default_factory=list)
     stalled: bool = False
-    ended: bool = False
 
 
 class SidecarClient(Store):
@@ -173,7 +172,7 @@ class SidecarClient(Store):
             connection.close()
         else:
             instance.idle.append(connection)
-        if instance.ended:
+        if instance is not self.instance:
             _close_all(instance.idle)
 
     def _count_error(self, error: OSError) -> None:
@@ -195,8 +194,8 @@ class SidecarClient(Store):
         while not self._closing.is_set():
             try:
                 if (instance := self.instance) is None:
-                    self._closing.wait(PING_S)
-                    self._connect()
+                    if not self._closing.wait(PING_S):
+                        self._connect()
                 else:
                     self._ping(instance)
                     self.on_ping(instance)
@@ -243,7 +242,7 @@ class SidecarClient(Store):
 
     def _lose(self) -> None:
         if (instance := self.instance) is not None:
-            self.instance, instance.ended = None, True
+            self.instance = None
             instance.control.close()
             _close_all(instance.idle)
 

@@ -1,8 +1,8 @@
 """The sidecar's optional HTTP port. It only reports: nothing here changes or reveals a record."""
 
+import contextlib
 import json
 import socket
-import threading
 from collections.abc import Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +19,7 @@ from kvhal.errors import SetupError
 from kvhal.sidecar import protocol
 from kvhal.sidecar.server import Sidecar
 from kvhal.stats import METRICS
+from kvhal.workers import start_thread
 
 _MOST_REQUESTS = 16
 _REQUEST_S = 5.0
@@ -58,7 +59,7 @@ class StatusServer(ThreadingHTTPServer):
         self.sidecar = sidecar
         self.registry = CollectorRegistry()
         self.registry.register(_Figures(sidecar))
-        self._slots = threading.BoundedSemaphore(_MOST_REQUESTS)
+        self._requests: set[socket.socket] = set()
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
@@ -66,22 +67,23 @@ class StatusServer(ThreadingHTTPServer):
             raise SetupError(
                 f"cannot listen on {host} port {port} ({error}); change --http-port or --http-host"
             ) from None
-        threading.Thread(target=self.serve_forever, name="kvhal-http", daemon=True).start()
+        start_thread("kvhal-http", self.serve_forever)
 
     def server_bind(self) -> None:
         """`HTTPServer` would ask the name servers for this address's name, and wait for them."""
         TCPServer.server_bind(self)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._slots.acquire(blocking=False)
+        self._requests.add(request)
+        return len(self._requests) <= _MOST_REQUESTS
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
+        with contextlib.suppress(OSError):  # The client went away.
             super().finish_request(request, client_address)
-        except OSError:
-            pass  # The client went away.
-        finally:
-            self._slots.release()
+
+    def close_request(self, request: Any) -> None:
+        self._requests.discard(request)
+        request.close()
 
     def close(self) -> None:
         self.socket.shutdown(socket.SHUT_RDWR)  # It frees the port, and wakes the serving thread, at once.

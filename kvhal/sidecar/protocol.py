@@ -8,7 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvhal.admin.messages import Await, Clear, Cleared, Name, Survey, Surveyed, Working
+from kvhal.admin.messages import Clear, Cleared, Name, Survey, Surveyed, Working
 from kvhal.admin.messages import Message as Message
 from kvhal.format.record import KEY_BYTES
 from kvhal.format.space import Size
@@ -175,6 +175,6 @@ class Failed(Message):
 
 
 _TransferRequest = Open | Next | Release | Commit | End | Share | Run | Hurry
-Request = Hello | Ping | Flush | Locate | TakeChanges | _TransferRequest | Survey | Clear | Await
+Request = Hello | Ping | Flush | Locate | TakeChanges | _TransferRequest | Survey | Clear
 _TransferReply = Granted | Finished | Progress | Ran | Failed
 Reply = Welcome | Refusal | Done | Located | Changes | _TransferReply | Working | Surveyed | Cleared

@@ -7,18 +7,22 @@ import mmap
 import os
 import socket
 import threading
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from kvhal.admin.store import StoreAdmin
 from kvhal.config import Settings
+from kvhal.config.settings import log_once
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
 from kvhal.sidecar import protocol
 from kvhal.sidecar.session import OpenShare, Session, State, refuse
-from kvhal.sidecar.socket_file import claim, listening
+from kvhal.sidecar.socket_file import claim, listening, open_lock
 from kvhal.sidecar.wire import Wire, is_own_user
 from kvhal.stats import Stats
 from kvhal.store.local import LocalStore
@@ -27,15 +31,18 @@ from kvhal.workers import start_thread
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 STOP_S = 8.0
 """How long a sidecar that is told to stop may go on writing to its tiers."""
-_ACCEPT_RETRY_S = 0.1
+_RETRY_S = 0.1
 
 
 class Sidecar:
     """Serves from its creation until `close`, with a thread for each connection.
 
-    `address` is a socket's path, or a socket without a file that is listening already.
+    `address` is a socket's path, or a socket without a file that is listening already. A predecessor
+    that is stopping may hold the path or the memory, so a lack of either is borne for `patience_s`.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Sidecar:
         settings: Settings,
         group: str | None = None,
         open_share: OpenShare | None = None,
+        patience_s: float = 0,
     ) -> None:
         self._checks_user = not isinstance(address, Path)
         self._lock = threading.Lock()
@@ -51,8 +59,11 @@ class Sidecar:
         self._closing = threading.Event()
         with contextlib.ExitStack() as resources, contextlib.ExitStack() as place:
             if isinstance(address, Path):
-                place.callback(os.close, claim(address))
-            size_bytes = pool_size(settings.memory_size, 1, available_host_bytes())
+                place.callback(os.close, lock := open_lock(address))
+                _retry(partial(claim, lock, address), patience_s)
+            size_bytes = _retry(
+                lambda: pool_size(settings.memory_size, 1, available_host_bytes()), patience_s
+            )
             descriptor, mapping = _create_pool(max(size_bytes, 1))
             resources.callback(os.close, descriptor)
             store = LocalStore.open(memoryview(mapping), settings, Stats())
@@ -86,8 +97,8 @@ class Sidecar:
             try:
                 connection, _ = self._listener.accept()
             except OSError as error:
-                if not self._closing.wait(_ACCEPT_RETRY_S):
-                    log.warning("Cannot accept a connection: %s", error)
+                if not self._closing.wait(_RETRY_S):
+                    log_once(f"Cannot accept a connection: {error}")
                 continue
             wire = Wire(connection, msgspec.msgpack.Decoder(protocol.Request))
             if (refusal := self._admit(wire)) is not None:
@@ -119,6 +130,17 @@ class Sidecar:
                 wire.socket.close()
 
 
+def _retry(attempt: Callable[[], Result], patience_s: float) -> Result:
+    for tries in range(int(patience_s / _RETRY_S)):
+        try:
+            return attempt()
+        except SetupError as error:
+            if not tries:
+                log.info("Waiting up to %g s in case a sidecar is stopping, as %s", patience_s, error)
+        time.sleep(_RETRY_S)
+    return attempt()
+
+
 def _create_pool(size_bytes: int) -> tuple[int, mmap.mmap]:
     """A memory file: it reaches clients through the socket, and goes with the last process that maps it."""
     descriptor = os.memfd_create("kvhal-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -127,7 +149,7 @@ def _create_pool(size_bytes: int) -> tuple[int, mmap.mmap]:
     mapping = mmap.mmap(descriptor, size_bytes)
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    # Touch every page now: a first touch during a copy is many times slower.
-    pages = memoryview(mapping)[:: mmap.PAGESIZE]
-    pages[:] = bytes(len(pages))
+    # A first touch during a copy is many times slower. One call for all pages would keep signals waiting.
+    for offset in range(0, size_bytes, mmap.PAGESIZE):
+        mapping[offset] = 0
     return descriptor, mapping

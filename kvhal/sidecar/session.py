@@ -9,9 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvhal.admin.messages import Await, Clear, EngineState, Survey, Surveyed, Working
+from kvhal.admin.messages import Clear, EngineState, Survey, Working
 from kvhal.admin.store import StoreAdmin
-from kvhal.admin.tiers import Task
 from kvhal.config.settings import log_once
 from kvhal.format.space import DIGEST_BYTES
 from kvhal.sidecar import protocol as p
@@ -21,10 +20,9 @@ from kvhal.store.leases import Client
 from kvhal.store.local import LocalStore
 
 _HELLO_S = 5.0
-_REFUSAL_S = 0.1
+_NOTICE_S = 0.1
 _MOST_COUNTERS = 512
 _LARGEST_COUNT = 1 << 62  # A sum that no message could carry would end every survey.
-
 
 RunTransfer = Callable[[bytes, Callable[[Batch, bool], Leases], Callable[[], object]], bytes]
 """`Delegate.run` of one shard, for `transfer_mode: server`."""
@@ -70,7 +68,7 @@ class State:
 
 def refuse(wire: Wire, reason: str) -> None:
     with contextlib.suppress(OSError):
-        wire.send(p.Refusal(reason, p.VERSION), _REFUSAL_S)
+        wire.send(p.Refusal(reason, p.VERSION), _NOTICE_S)
 
 
 class Session:
@@ -83,7 +81,6 @@ class Session:
         self._leases: dict[int, Lease] = {}
         self._numbers = itertools.count()
         self._hurry = self._writes = False
-        self._task: Task | None = None
 
     def serve(self) -> None:
         """Until the client goes, or breaks the protocol. A client that is only slow keeps what it holds."""
@@ -127,8 +124,6 @@ class Session:
 
     def _close(self) -> None:
         self._wire.hang_up()  # First, so that no `Release` can be sent for a slot that is gone.
-        if self._task is not None:
-            self._task.abandon()
         if self._hello.engine is not None and self._state.engines.get(self._hello.client) is self._engine:
             del self._state.engines[self._hello.client]
             self._engine.shares.clear()
@@ -173,11 +168,12 @@ class Session:
                 return self._share(request)
             case p.Run():
                 return self._run(request)
-            case Survey() | Clear() if self._task is None:
-                self._task = Task(state.admin, request)
-                return self._poll(self._task)
-            case Await() if self._task is not None:
-                return self._poll(self._task)
+            case Survey():
+                surveyed = state.admin.survey(request, partial(self._report, TimeoutError))
+                surveyed.engines = state.engine_states()
+                return surveyed
+            case Clear():
+                return state.admin.clear(request, partial(self._report, OSError))
             case _:
                 raise ProtocolError(f"{type(request).__name__} is out of turn")
         return None
@@ -227,12 +223,10 @@ class Session:
             taken = [(*place, changes.pop(place)) for place in list(itertools.islice(changes, p.MOST_KEYS))]
         return p.Changes(taken, dict(self._store.figures()))
 
-    def _poll(self, task: Task) -> p.Message:
-        if not isinstance(reply := task.poll(), Working):
-            self._task = None
-        if isinstance(reply, Surveyed):
-            reply.engines = self._state.engine_states()
-        return reply
+    def _report(self, ignored: type[OSError], working: Working) -> None:
+        """A command that is suspended holds up no work. One that has gone ends its survey, but no clear."""
+        with contextlib.suppress(ignored):
+            self._wire.send(working, _NOTICE_S)
 
     def _share(self, request: p.Share) -> p.Message:
         state, shares = self._state, self._engine.shares

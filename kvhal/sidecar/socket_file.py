@@ -13,21 +13,22 @@ from kvhal.errors import SetupError
 from kvhal.sidecar.protocol import MOST_CONNECTIONS
 
 
-def claim(path: Path) -> int:
-    """The descriptor of a lock beside the socket, which ends with the process."""
+def open_lock(path: Path) -> int:
+    """The descriptor of a lock file beside the socket. A claim on it ends with the process."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        return os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
         raise SetupError(
             f"server is {path}, where no socket can be made ({error.strerror}); name another"
         ) from None
+
+
+def claim(lock: int, path: Path) -> None:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
-        os.close(descriptor)
         raise SetupError(f"a sidecar already serves {path}; stop it, or set server to another path") from None
-    return descriptor
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 # ruff: noqa: F811 - the fixtures are imported
+import contextlib
 import errno
 import os
 import threading
@@ -7,6 +8,8 @@ from unittest import mock
 
 import pytest
 
+from kvhal.admin.messages import Clear, Survey, Working
+from kvhal.sidecar.connection import Connection
 from kvhal.store.interface import Batch
 from kvhal.tiers import ledger
 from kvhal.tiers.disk import DiskTier
@@ -196,6 +199,19 @@ def test_a_tier_that_is_not_cleared_yet_does_not_refill_memory(clear, rig, stora
         clearing.result()
     assert restored == 0
     assert_gone(rig, storage, folder)
+
+
+def test_a_command_that_goes_ends_its_survey_but_not_its_clear(open_sidecar, folder, hang):
+    fill(disk_path=folder)
+    sidecar, (entered, over) = open_sidecar(disk_path=folder, timeout="3600s"), hang("head")
+    for request in (Clear(["disk"]), Survey()):
+        with contextlib.closing(Connection(str(folder / "socket"), WAIT_S)) as connection:
+            connection.ask(request, Working)
+    assert entered.wait(WAIT_S)
+    eventually(lambda: sidecar.connections == 1)
+    over.set()
+    eventually(lambda: sidecar.connections == 0)
+    assert records_in(folder) == []
 
 
 def test_clears_during_traffic_never_change_a_byte(clear, rig, storage, folder):

@@ -194,7 +194,6 @@ def test_a_hung_tier_shows_progress_and_is_given_up(
     if through_sidecar:
         open_sidecar(disk_path=folder, timeout="600ms")
     monkeypatch.setattr(tier_commands, "_PLAIN_PROGRESS_S", 0)
-    monkeypatch.setattr("kvhal.admin.tiers._ANSWER_S", 0.02)
     hang("head")
     place = ("--server", folder / "socket") if through_sidecar else ("--disk-path", folder, "--timeout=600ms")
     text = kvhal("status", *place, code=1)

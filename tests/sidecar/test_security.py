@@ -83,6 +83,14 @@ def test_the_status_port_asks_no_name_server(open_sidecar):
     assert not look_up.called
 
 
+def test_the_status_port_answers_again_after_threads_could_not_start(status_port):
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError):
+        for _ in range(20):
+            with socket.create_connection(("127.0.0.1", status_port), WAIT_S) as connection:
+                assert connection.recv(1) == b""
+    assert get(status_port, "/healthz") == "ok\n"
+
+
 def test_the_status_port_shows_no_key_model_or_path(status_port, open_rig, cpu, folder):
     """It has no authentication, so it may show nothing that would need it."""
     rig = open_rig(cpu, server=folder / "socket", model="private-model", namespace="private-namespace")

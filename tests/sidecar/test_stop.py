@@ -83,6 +83,26 @@ def test_its_successor_takes_the_socket_and_the_port_while_it_still_writes(folde
             assert (new.port, new.figure("pool_used_bytes") > 0, old.process.poll()) == (old.port, True, None)
 
 
+@pytest.mark.parametrize("held", ["socket", "memory"])
+def test_its_successor_waits_for_what_it_still_holds(folder, open_sidecar, open_rig, cpu, held):
+    """The host has room for one pool only, until the file `freed` appears."""
+    freed = folder / "freed"
+    short_of_memory = (
+        "import os; from kvhal.sidecar import server\n"
+        f"server.available_host_bytes = lambda: os.path.exists({str(freed)!r}) << 20"
+    )
+    free = open_sidecar().close if held == "socket" else freed.touch
+    new = SidecarProcess(folder, "--memory-size", "1MiB", prelude=short_of_memory * (held == "memory"))
+    new.launch()
+    try:
+        eventually(lambda: "in case a sidecar is stopping" in new.log())
+        free()
+        eventually(lambda: "Serving at" in new.log())
+        assert open_rig(cpu, server=new.socket).store(PROMPT).tokens == len(PROMPT)
+    finally:
+        new.kill()
+
+
 def test_it_leaves_the_socket_of_a_successor_that_started_in_a_wiped_folder(
     folder, open_sidecar, open_rig, cpu
 ):
