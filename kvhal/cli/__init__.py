@@ -7,6 +7,7 @@ Exit codes: 0 all is well, 1 a check failed, 2 the command could not run as aske
 import argparse
 import errno
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -35,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     # kvhal does not use NumPy, but torch warns of its absence.
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A name may have characters that the terminal lacks.
+            stream.reconfigure(errors="backslashreplace")
     try:
         arguments = _parser(words[:1]).parse_args(words)
         show_logs("WARNING")

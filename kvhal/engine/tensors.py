@@ -148,7 +148,7 @@ def _may_write(tier: GuardedTier) -> bool:
 def _replace(tier: Tier, key: bytes, sealed: memoryview | None) -> None:
     tier.delete(key)  # A write may leave a record that is there.
     if sealed is not None and not tier.write(key, sealed, Recency(time_ns(), 0)):
-        raise OSError(f"it has no room for {format_size(len(sealed))}")
+        raise OSError(f"it has no room for {format_size(len(sealed))}, or another put of the name is stuck")
 
 
 def _read(tier: GuardedTier, key: bytes) -> memoryview | None:

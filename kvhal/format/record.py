@@ -40,7 +40,7 @@ def seal(record: memoryview, key: bytes, payload_bytes: int, description: bytes)
     record[_CHECKSUM.stop : HEADER_BYTES] = fields.ljust(HEADER_BYTES - _CHECKSUM.stop, b"\0")
     # The slot's last user may have been another tenant.
     record[HEADER_BYTES + payload_bytes :] = bytes(len(record) - HEADER_BYTES - payload_bytes)
-    record[_CHECKSUM] = xxhash.xxh3_128_digest(record[_CHECKSUM.stop :])
+    record[_CHECKSUM] = _checksum(record)
 
 
 def claimed_payload_bytes(record: memoryview) -> int:
@@ -60,7 +60,13 @@ def verify(record: memoryview, key: bytes, payload_bytes: int) -> None:
         raise CorruptRecordError(f"it has {len(record)} bytes, not {record_bytes(payload_bytes)}")
     if _OPENING.unpack_from(record) != (_MAGIC, VERSION, HEADER_BYTES):
         raise CorruptRecordError(f"it does not open like a record of version {VERSION}")
-    if record[_CHECKSUM] != xxhash.xxh3_128_digest(record[_CHECKSUM.stop :]):
+    if record[_CHECKSUM] != _checksum(record):
         raise CorruptRecordError("its checksum is wrong")
     if _FIELDS.unpack_from(record, _CHECKSUM.stop)[:2] != (payload_bytes, key):
         raise CorruptRecordError("it is the record of another key")
+
+
+def _checksum(record: memoryview) -> bytes:
+    state = xxhash.xxh3_128()
+    state.update(record[_CHECKSUM.stop :])  # Before xxhash 4, the one-call form holds the GIL.
+    return state.digest()

@@ -40,8 +40,15 @@ class Usage:
         os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), 0)
 
 
-def parse(data: bytes) -> list[int] | None:
-    """None if it is damaged."""
+def read(file: Path) -> list[int] | None:
+    """The counts, with no lock taken. None if the ledger is missing or damaged."""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
+        return _parse(opened.fileno())
+    return None
+
+
+def _parse(descriptor: int) -> list[int] | None:
+    data = os.pread(descriptor, _COUNTS.size + _CHECKSUM_BYTES, 0)
     whole = data[_COUNTS.size :] == xxhash.xxh3_64_digest(data[: _COUNTS.size])
     return list(_COUNTS.unpack_from(data)) if whole else None
 
@@ -55,7 +62,7 @@ def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
     descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        if counts := parse(os.pread(descriptor, _COUNTS.size + _CHECKSUM_BYTES, 0)):
+        if counts := _parse(descriptor):
             usage = Usage(descriptor, counts)
         else:
             usage = Usage(descriptor, [recount(bucket) for bucket in range(BUCKETS)])

@@ -24,6 +24,7 @@ from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
 from kvhal.format.record import VERSION
+from kvhal.tiers.connections import Address, NativeClient, SocketPool
 from kvhal.tiers.mooncake_config import read_config
 from kvhal.tiers.registry import import_client
 from kvhal.tiers.tier import Recency, Tier
@@ -71,16 +72,14 @@ class MooncakeTier(Tier):
             os.environ.setdefault(variable, str(math.ceil(value)))
         hint = ", and install libibverbs, libnuma and libcurl"
         self._mooncake = import_client("mooncake.store", url, "mooncake", hint)
+        self._client, self._sockets = NativeClient(self._join), SocketPool(self._call_s, self._call_s)
+        master = _ADDRESS.fullmatch(self._config.master_server_address)
+        self._masters = [_address(master)] if master else []  # Unknown if etcd names it.
         self._pool: memoryview | None = None
-        self._lends = False
-        self._lock = threading.Condition()
-        self._store: Any = None
         self._rejoin_at = 0.0
-        self._calls = 0
-        self._closed = False
         self._reading = threading.Lock()
         self._waiting: deque[_Read] = deque()
-        self._full = self._stale = False
+        self._lends = self._full = self._stale = False
 
     def use_pool(self, memory: memoryview) -> None:
         self._pool = memory
@@ -118,8 +117,10 @@ class MooncakeTier(Tier):
         deadline = time.monotonic() + (0 if self._full else min(_EVICTION_WAIT_S, self._call_s / 2))
         with self.connection() as store, self._registered(store, record):
             while True:
-                (code,) = store.batch_put_from([name_of(key)], [address_of(record)], [len(record)])
-                if self._checked(code, _NO_ROOM) != _NO_ROOM or time.monotonic() >= deadline:
+                # A put succeeds on an object that another has begun, and may never finish.
+                if (code := store.get_size(name_of(key))) == _NOT_FOUND:
+                    (code,) = store.batch_put_from([name_of(key)], [address_of(record)], [len(record)])
+                if self._checked(code, _NO_ROOM, *_ABSENT) >= 0 or time.monotonic() >= deadline:
                     break
                 time.sleep(_EVICTION_GLANCE_S)
         if code == _NO_ROOM and not self._full:
@@ -129,7 +130,7 @@ class MooncakeTier(Tier):
                 self._url,
             )
         self._full = code == _NO_ROOM
-        return not self._full
+        return bool(code >= 0)
 
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
         """A look-up renews an object's lease, and the oldest lease is evicted first. So a start goes last."""
@@ -157,9 +158,8 @@ class MooncakeTier(Tier):
             return sum(self._checked(store.remove_by_regex(pattern, True)) for pattern in patterns)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._close_if_idle()
+        self._sockets.close()
+        self._client.close()
 
     def _read_waiting(self, store: Any) -> None:
         """Given a name twice in one call, the client fills one buffer and reports success for both."""
@@ -204,35 +204,13 @@ class MooncakeTier(Tier):
         finally:
             store.unregister_buffer(address_of(buffer))
 
-    @contextlib.contextmanager
-    def connection(self) -> Iterator[Any]:
+    def connection(self) -> contextlib.AbstractContextManager[Any]:
         """One client for good: it rejoins a restarted master by itself."""
-        with self._lock:
-            if self._closed:
-                raise ConnectionError(f"{self._url} is closed")
-            if self._store is None:
-                self._store = self._join()
-                atexit.register(self._leave)
-            self._calls += 1
         try:
-            yield self._store
-        finally:
-            with self._lock:
-                self._calls -= 1
-                self._close_if_idle()
-
-    def _close_if_idle(self) -> None:
-        """Closing frees native memory that a call under way still uses."""
-        if self._closed and not self._calls and self._store is not None:
-            self._store.close()
-            self._store = self._pool = None
-            self._lock.notify_all()
-
-    def _leave(self) -> None:
-        """A call that returns while the interpreter is ending aborts the process."""
-        self.close()
-        with self._lock:
-            self._lock.wait_for(lambda: self._store is None, self._timeout_s + 2 * _LONGEST_CALL_S)
+            self._sockets.check(self._masters)
+        except ConnectionError as error:
+            raise ConnectionError(f"{self._url}: its master at {error}") from None
+        return self._client.use()
 
     def _join(self) -> Any:
         """`setup` holds the interpreter's lock, which stops serving: so only with servers that answer."""
@@ -270,6 +248,8 @@ class MooncakeTier(Tier):
         except SetupError:
             self._rejoin_at = time.monotonic() + _REJOIN_PAUSE_S
             raise
+        # A call that returns while the interpreter is ending aborts the process.
+        atexit.register(self._client.close, self._timeout_s + 2 * _LONGEST_CALL_S)
         return store
 
     def _greet(self, role: str, servers: str) -> str | None:
@@ -280,7 +260,7 @@ class MooncakeTier(Tier):
         failure = None
         for match in _ADDRESS.finditer(servers.rpartition("@")[2]):
             try:
-                with socket.create_connection((match[1] or match[2], int(match[3])), self._call_s) as peer:
+                with socket.create_connection(_address(match), self._call_s) as peer:
                     own_address: str = peer.getsockname()[0]
                     peer.shutdown(socket.SHUT_WR)
                     peer.recv(1)
@@ -290,6 +270,10 @@ class MooncakeTier(Tier):
         if failure is not None:
             raise failure
         return None
+
+
+def _address(match: re.Match[str]) -> Address:
+    return match[1] or match[2], int(match[3])
 
 
 def name_of(key: bytes) -> str:

@@ -59,9 +59,10 @@ class Tier(ABC):
 
     @abstractmethod
     def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
-        """Publish the record whole or not at all. False if the tier declines it for lack of room.
+        """Publish the record whole or not at all. False if the tier declines it, as for lack of room.
 
-        If the key has a record already, either may stay.
+        True means that the key has a whole record, not that another writer has begun one. If it had one
+        already, either may stay.
         """
 
     @abstractmethod

@@ -1,23 +1,27 @@
 """The Valkey and Redis tier, for one server or a Cluster.
 
 A record is a head, which holds its size, and parts. They share a hash tag, so that one command writes or
-reads them all. The server may evict any of them, so a record exists only while all of them do.
+reads them all. The server may evict any of them, so a record exists only while all of them do. A rank
+beside them orders kvhal's own eviction, on a server that does not evict.
 """
 
 import binascii
 import contextlib
 import logging
+import random
 import re
-import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.format.record import KEY_BYTES, VERSION
+from kvhal.tiers.connections import Address, NativeClient, SocketPool
 from kvhal.tiers.registry import import_client
+from kvhal.tiers.shared_clock import SharedClock
 from kvhal.tiers.tier import Recency, Tier
-from kvhal.tiers.valkey_direct import Address, DirectReader
+from kvhal.tiers.valkey_direct import DirectReader
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +29,18 @@ PART_BYTES = (1 << 20) - 4096
 """With the server's own header, a whole MiB would take the next size of allocation, a quarter larger."""
 LARGEST_RECORD_BYTES = 1000 << 20
 """By default a server drops a client whose command passes 1 GiB."""
-_LONGEST_HEAD_BYTES = len(str(LARGEST_RECORD_BYTES))
+_LONGEST_NUMBER_BYTES = 20
 DEFAULT_PORT = 6379
 _SCHEME = re.compile(r"(valkey|redis)(s?)(\+cluster)?")
 _PREFIX = f"kvhal-v{VERSION}:"
-_OUR_NAME = re.compile(rf"{_PREFIX}\{{([0-9a-f]{{{2 * KEY_BYTES}}})\}}(:[0-9]+)?".encode())
+_OUR_NAME = re.compile(rf"{_PREFIX}\{{([0-9a-f]{{{2 * KEY_BYTES}}})\}}(:[0-9]+|:rank)?".encode())
 HASH_SLOTS = 16384
 _NAMES_PER_SCAN = 1000
 _KEYS_PER_BATCH = 256
+# Each refused write has sent its record in vain, so it evicts for the next few too: this share of a sample.
+_VICTIM_SHARE = 32
+_SCANS_PER_SAMPLE = 3
+_EVICTIONS_PER_WRITE = 3
 # Short, so that an attempt made while the server was away does not delay the next.
 _CONNECT_MS = 2000
 _IN_A_CLUSTER = "the server is part of a Cluster; add +cluster to the scheme"
@@ -61,15 +69,19 @@ class ValkeyTier(Tier):
         if url.user and not url.password:
             raise url.refusal("it has a user and no password; write user:password@ or :password@")
         self._glide = import_client("glide_sync", url, "valkey")
-        self._configuration = self._configure(self._cluster)
-        self._lock = threading.Lock()
-        self._client: Any = None
-        self._calls = 0
-        self._closed = False
-        self._full = False
-        self._direct = DirectReader(url, timeout_s, min(timeout_s, _CONNECT_MS / 1000))
-        self._direct_failed = False
+        self._seeds = [(host, port or DEFAULT_PORT) for host, port in url.addresses]
+        self._authorities = self._trust()
+        # Look-ups have a client of their own, so that they never queue behind records. A client is for good:
+        # it reconnects by itself, and the library never frees one.
+        self._mover, self._asker = (NativeClient(lambda: self._create(self._cluster)) for _ in range(2))
+        self._sockets = SocketPool(timeout_s, min(timeout_s, _CONNECT_MS / 1000))
+        self._direct = DirectReader(url, self._sockets)
+        self._direct_failed = self._full = self._closed = False
+        self._clock = SharedClock()
+        self._cursors: dict[Address | None, bytes] = {}
+        self._nodes: list[Address] = []
         self._owners: list[tuple[range, Address]] = []
+        """The primary of each range of a Cluster's slots. Emptied when in doubt, and then asked for again."""
 
     def prepare(self) -> None:
         try:
@@ -87,12 +99,8 @@ class ValkeyTier(Tier):
             info = str(client.custom_command(["INFO"]))
             if "cluster_enabled:1" in info and not self._cluster:
                 raise self._url.refusal(_IN_A_CLUSTER)
-            if "maxmemory_policy:allkeys" not in info or "\\nmaxmemory:0" in info:
-                log.warning(
-                    "%s will never evict kvhal's records; set its maxmemory, and maxmemory-policy "
-                    "allkeys-lru",
-                    self._url,
-                )
+            if "\\nmaxmemory:0" in info:
+                log.warning("%s will never evict kvhal's records; set its maxmemory", self._url)
         log.info("Valkey tier: %s", self._url)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
@@ -103,7 +111,7 @@ class ValkeyTier(Tier):
         """A hit takes one command."""
         if not self._tls and self._read_directly(key, into):
             return len(into)
-        head, lengths = bytearray(_LONGEST_HEAD_BYTES), None
+        head, lengths = bytearray(_LONGEST_NUMBER_BYTES), None
         with self._connection() as client:
             try:
                 lengths = client.mget(names_of(key, len(into)), buffers=[memoryview(head), *parts_of(into)])
@@ -123,32 +131,33 @@ class ValkeyTier(Tier):
         if self.contains([key])[0]:
             return True
         contents = [b"%d" % len(record), *parts_of(record)]
+        values = dict(zip(names_of(key, len(record)), contents, strict=True))
         with self._connection() as client:
-            try:
-                client.mset(dict(zip(names_of(key, len(record)), contents, strict=True)))
-            except self._glide.RequestError as error:
-                if "maxmemory" not in str(error):
-                    raise
-                if not self._full:
-                    log.warning("%s is full, so saves to it are dropped until it has room", self._url)
-                self._full = True
-                return False
-        self._full = False
-        return True
+            for evictions_left in reversed(range(_EVICTIONS_PER_WRITE + 1)):
+                written = self._set(client, values, [(key, recency)])
+                if written or not (evictions_left and self._evict(client, key, len(record), recency)):
+                    break
+        if not written and not self._full:
+            log.warning("%s is full, so saves to it are dropped until it has room", self._url)
+        self._full = not written
+        return written
 
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
         # Backwards, so that a prompt's start is the last of it to be used.
         whole = self._whole([key for key, _ in reversed(uses)], "TOUCH")
+        if whole:
+            with self._connection() as client:
+                self._set(client, {}, [use for use in uses if use[0] in whole])
         return [key in whole for key, _ in uses]
 
     def delete(self, key: bytes) -> None:
         with self._connection() as client:
-            client.unlink(names_of(key, _sizes(client, [key])[0] or 0))
+            client.unlink([*names_of(key, _sizes(client, [key])[0] or 0), _rank_name(key)])
 
     def records(self) -> Iterator[tuple[bytes, int]]:
         seen: set[bytes] = set()  # A scan may give a name twice.
         for found in self._scan():
-            keys = list({key for key, name in found if name.endswith(b"}")} - seen)
+            keys = list(found.keys() - seen)
             seen.update(keys)
             yield from self._whole(keys, "EXISTS").items()
 
@@ -165,24 +174,57 @@ class ValkeyTier(Tier):
         """Parts whose head was evicted go too."""
         starts, count = (b"",) if spaces is None else tuple(spaces), 0
         for found in self._scan():
-            if doomed := [(key, name) for key, name in found if key.startswith(starts)]:
-                batch = self._batch()
-                for _, name in doomed:
-                    batch.unlink([name])
+            if doomed := {key: names for key, names in found.items() if key.startswith(starts)}:
                 with self._connection() as client:
-                    counts = client.exec(batch, raise_on_error=True)
-                for (key, name), removed in zip(doomed, counts, strict=True):
-                    if removed and name.endswith(b"}"):
-                        count += 1
-                        if self.on_removed is not None:
-                            self.on_removed(key)
+                    count += client.unlink([_head_name(key) for key in doomed])
+                    self._unlink(client, doomed)
         return count
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._direct.close()
-            self._close_if_idle()
+        self._closed = True
+        for opened in (self._sockets, self._mover, self._asker):
+            opened.close()
+
+    def _set(self, client: Any, values: Mapping[bytes, object], uses: list[tuple[bytes, Recency]]) -> bool:
+        """Set the values, and each use's rank. False if the server is full."""
+        ranks = {_rank_name(key): b"%d" % self._clock.adjust(recency).rank for key, recency in uses}
+        try:
+            client.mset({**values, **ranks})
+        except self._glide.RequestError as error:
+            if "maxmemory" not in str(error):
+                raise
+            return False
+        return True
+
+    def _evict(self, client: Any, key: bytes, size_bytes: int, recency: Recency) -> bool:
+        """Delete the lowest ranks in a sample of the key's server. False if that would not make room."""
+        route = [self._glide.SlotIdRoute(self._glide.SlotType.PRIMARY, hash_slot(key))] * self._cluster
+        owner, names = self._owner(key), []
+        for _ in range(_SCANS_PER_SAMPLE):  # Each sample goes on where the last one ended.
+            cursor = self._cursors.get(owner, b"0")
+            command = ["SCAN", cursor, "MATCH", f"{_PREFIX}*", "COUNT", str(_NAMES_PER_SCAN)]
+            self._cursors[owner], some = client.custom_command(command, *route)
+            names += some
+        if not (keys := list(sample := _by_record(names))):
+            return False
+        ranks = list(map(_number, client.mget(list(map(_rank_name, keys)))))
+        self._clock.observe(max(ranks))
+        adjusted, victims, freed_bytes = self._clock.adjust(recency), dict[bytes, set[bytes]](), 0
+        for rank, victim, size in sorted(zip(ranks, keys, _sizes(client, keys), strict=True)):
+            enough = freed_bytes >= size_bytes and len(victims) >= len(keys) // _VICTIM_SHARE
+            if enough or adjusted.builds_on(rank):
+                break
+            victims[victim] = {*sample[victim], *names_of(victim, size or 0), _rank_name(victim)}
+            freed_bytes += size or (len(victims[victim]) - 2) * PART_BYTES  # Parts may outlive their head.
+        if freed_bytes >= size_bytes:
+            self._unlink(client, victims)
+        return freed_bytes >= size_bytes
+
+    def _unlink(self, client: Any, records: Mapping[bytes, set[bytes]]) -> None:
+        client.unlink([name for names in records.values() for name in names])
+        if self.on_removed is not None:
+            for key in records:
+                self.on_removed(key)
 
     def _read_directly(self, key: bytes, into: memoryview) -> bool:
         """False leaves the record to the library, which tells a miss from damage and follows a moved key."""
@@ -195,7 +237,7 @@ class ValkeyTier(Tier):
         except TimeoutError as error:
             self._owners = []
             raise ConnectionError(f"{self._url}: {error}") from None
-        except (OSError, ValueError) as error:
+        except OSError as error:
             if not self._direct_failed:
                 log.info("A direct read from %s failed (%s), so its client library tries", self._url, error)
             self._direct_failed = True
@@ -203,97 +245,88 @@ class ValkeyTier(Tier):
         return False
 
     def _owner(self, key: bytes) -> Address | None:
-        host, port = self._url.addresses[0]
         if not self._cluster:
-            return host, port or DEFAULT_PORT
-        if not (owners := self._owners):
-            shares = []
-            with (
-                contextlib.suppress(ConnectionError),
-                self._connection() as client,
-            ):  # It may ask a dead node.
-                shares = client.custom_command(["CLUSTER", "SLOTS"])
-            owners = self._owners = [
-                (range(first, last + 1), (node[0].decode(), node[1]))
-                for first, last, node, *_ in shares
-                if node[0] not in (None, b"", b"?")
-            ]
+            return self._seeds[0]
         slot = hash_slot(key)
-        return next((address for slots, address in owners if slot in slots), None)
+        return next((address for slots, address in self._owners if slot in slots), None)
+
+    def _check_ports(self, client: Any) -> None:
+        """Raises at once if the server, or any primary of a Cluster, takes no connection."""
+        try:
+            owners = (self._owners or self._find_owners(client)) if self._cluster else []
+            self._sockets.check([address for _, address in owners] if self._cluster else self._seeds)
+        except ConnectionError as error:
+            self._owners = []  # A replica may take over.
+            raise ConnectionError(f"{self._url}: {error}") from None
+
+    def _find_owners(self, client: Any) -> list[tuple[range, Address]]:
+        """It asks a node that runs: any, as one may have left the Cluster."""
+        for address in (*random.sample(self._nodes, len(self._nodes)), *self._seeds):
+            with contextlib.suppress(ConnectionError):
+                self._sockets.check([address])
+                break
+        self._sockets.check([address])
+        # The library knows a node by the address that the Cluster gives, which need not be a seed's.
+        route = self._glide.ByAddressRoute(*address) if address in self._nodes else None
+        shares = [
+            (range(first, last + 1), [(host.decode(), port) for host, port, *_ in nodes if host])
+            for first, last, *nodes in client.custom_command(["CLUSTER", "SLOTS"], route)
+            if nodes[0][0] not in (None, b"", b"?")
+        ]
+        self._nodes = [node for _, nodes in shares for node in nodes]
+        self._owners = owners = [(slots, nodes[0]) for slots, nodes in shares]
+        return owners
 
     def _whole(self, keys: Sequence[bytes], counting_command: str) -> dict[bytes, int]:
         """The size of each record that has all of its parts, in two round trips for a batch of keys."""
         whole: dict[bytes, int] = {}
-        with self._connection() as client:
+        with self._connection(look_up=True) as client:
             for start in range(0, len(keys), _KEYS_PER_BATCH):
                 some = keys[start : start + _KEYS_PER_BATCH]
                 sizes = zip(some, _sizes(client, some), strict=True)
                 if not (listed := [(key, size, names_of(key, size)) for key, size in sizes if size]):
                     continue
-                batch = self._batch()
+                batch = (self._glide.ClusterBatch if self._cluster else self._glide.Batch)(is_atomic=False)
                 for _, _, names in listed:
                     batch.custom_command([counting_command, *names])
                 counts = zip(listed, client.exec(batch, raise_on_error=True), strict=True)
                 whole.update((key, size) for (key, size, names), count in counts if count == len(names))
         return whole
 
-    def _scan(self) -> Iterator[list[tuple[bytes, bytes]]]:
-        """Batches of kvhal's heads and parts, each as its record's key and its own name."""
+    def _scan(self) -> Iterator[dict[bytes, set[bytes]]]:
         cursor = self._glide.ClusterScanCursor() if self._cluster else b"0"
         while True:
             with self._connection() as client:
                 cursor, names = client.scan(cursor, match=f"{_PREFIX}*", count=_NAMES_PER_SCAN)
-            ours = filter(None, map(_OUR_NAME.fullmatch, names))
-            yield [(bytes.fromhex(match[1].decode()), match[0]) for match in ours]
+            yield _by_record(names)
             if cursor.is_finished() if self._cluster else cursor == b"0":
                 return
 
-    def _batch(self) -> Any:
-        return (self._glide.ClusterBatch if self._cluster else self._glide.Batch)(is_atomic=False)
-
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[Any]:
-        """One client for good: it reconnects by itself, and the library never frees one."""
-        with self._lock:
-            if self._closed:
-                raise ConnectionError(f"{self._url} is closed")
-            if self._client is None:
-                # Unless the program has set it up, the library would log every retry to standard output.
-                self._glide.Logger.init(self._glide.LogLevel.OFF)
-                kind = self._glide.GlideClusterClient if self._cluster else self._glide.GlideClient
-                self._client = kind.create(self._configuration)
-            self._calls += 1
+    def _connection(self, *, look_up: bool = False) -> Iterator[Any]:
         try:
-            yield self._client
+            with (self._asker if look_up else self._mover).use() as client:
+                self._check_ports(client)
+                yield client
         except self._glide.GlideError as error:
             cause = " ".join(str(error).split())
             if self._url.password:  # A server's error may quote the command that logs in.
                 cause = cause.replace(" ".join(self._url.password.split()), "***")
             raise ConnectionError(f"{self._url}: {cause}") from None
-        finally:
-            with self._lock:
-                self._calls -= 1
-                self._close_if_idle()
-
-    def _close_if_idle(self) -> None:
-        """Closing frees native memory that a call under way still uses."""
-        if self._closed and not self._calls and self._client is not None:
-            self._client.close()
 
     def _is_one_server(self) -> bool:
         """The Cluster client fails alike on such a server and on a Cluster that is still forming."""
-        with contextlib.suppress(self._glide.GlideError):
-            client = self._glide.GlideClient.create(self._configure(cluster=False))
-            with contextlib.closing(client):
-                return "cluster_enabled:0" in str(client.custom_command(["INFO"]))
+        with contextlib.suppress(self._glide.GlideError), contextlib.closing(self._create(False)) as client:
+            return "cluster_enabled:0" in str(client.custom_command(["INFO"]))
         return False
 
-    def _configure(self, cluster: bool) -> Any:
+    def _create(self, cluster: bool) -> Any:
         glide, url = self._glide, self._url
-        addresses = url.addresses if cluster else url.addresses[:1]
-        advanced = {"connection_timeout": min(self._timeout_ms, _CONNECT_MS), "tls_config": self._trust()}
-        common = {
-            "addresses": [glide.NodeAddress(host, port or DEFAULT_PORT) for host, port in addresses],
+        # Unless the program has set it up, the library would log every retry to standard output.
+        glide.Logger.init(glide.LogLevel.OFF)
+        advanced = {"connection_timeout": min(self._timeout_ms, _CONNECT_MS), "tls_config": self._authorities}
+        options = {
+            "addresses": [glide.NodeAddress(*seed) for seed in (self._seeds if cluster else self._seeds[:1])],
             "use_tls": self._tls,
             "credentials": glide.ServerCredentials(url.password, url.user or None) if url.password else None,
             "request_timeout": self._timeout_ms,
@@ -304,14 +337,11 @@ class ValkeyTier(Tier):
             "protocol": glide.ProtocolVersion.RESP2,
         }
         if cluster:
-            return glide.GlideClusterClientConfiguration(
-                advanced_config=glide.AdvancedGlideClusterClientConfiguration(**advanced), **common
-            )
-        return glide.GlideClientConfiguration(
-            advanced_config=glide.AdvancedGlideClientConfiguration(**advanced),
-            database_id=int(url.path or 0),
-            **common,
-        )
+            options["advanced_config"] = glide.AdvancedGlideClusterClientConfiguration(**advanced)
+            return glide.GlideClusterClient.create(glide.GlideClusterClientConfiguration(**options))
+        options["advanced_config"] = glide.AdvancedGlideClientConfiguration(**advanced)
+        options["database_id"] = int(url.path or 0)
+        return glide.GlideClient.create(glide.GlideClientConfiguration(**options))
 
     def _trust(self) -> Any:
         if (file := self._url.options.get("ca_file")) is None:
@@ -327,7 +357,7 @@ class ValkeyTier(Tier):
 
 def names_of(key: bytes, size_bytes: int) -> list[bytes]:
     """The head, then the parts."""
-    head = f"{_PREFIX}{{{key.hex()}}}".encode()
+    head = _head_name(key)
     return [head, *(b"%b:%d" % (head, part) for part in range(-(-size_bytes // PART_BYTES)))]
 
 
@@ -339,11 +369,30 @@ def parts_of(record: memoryview) -> list[memoryview]:
     return [record[start : start + PART_BYTES] for start in range(0, len(record), PART_BYTES)]
 
 
+def _head_name(key: bytes) -> bytes:
+    return f"{_PREFIX}{{{key.hex()}}}".encode()
+
+
+def _rank_name(key: bytes) -> bytes:
+    return _head_name(key) + b":rank"
+
+
+def _by_record(names: Sequence[bytes]) -> dict[bytes, set[bytes]]:
+    """Those that are kvhal's, by their record's key."""
+    records = defaultdict(set)
+    for match in filter(None, map(_OUR_NAME.fullmatch, names)):
+        records[bytes.fromhex(match[1].decode())].add(match[0])
+    return records
+
+
 def _sizes(client: Any, keys: Sequence[bytes]) -> list[int | None]:
-    return [_size(head) for head in client.mget([names_of(key, 0)[0] for key in keys])]
+    return [_size(head) for head in client.mget(list(map(_head_name, keys)))]
 
 
 def _size(head: bytes | None) -> int | None:
     """A head that makes no sense counts as none, so the next save replaces it."""
-    size_bytes = int(head) if head and len(head) <= _LONGEST_HEAD_BYTES and head.isdigit() else 0
-    return size_bytes if 0 < size_bytes <= LARGEST_RECORD_BYTES else None
+    return size_bytes if 0 < (size_bytes := _number(head)) <= LARGEST_RECORD_BYTES else None
+
+
+def _number(value: bytes | None) -> int:
+    return int(value) if value and len(value) <= _LONGEST_NUMBER_BYTES and value.isdigit() else 0

@@ -5,30 +5,24 @@ advance but for the record's own bytes, so nothing is parsed here: any other rep
 """
 
 import socket
-import struct
-import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 
 from kvhal.config.remote_url import RemoteUrl
-
-Address = tuple[str, int]
+from kvhal.tiers.connections import Address, SocketPool
 
 # A socket holds a few MiB at most, so more buffers than this would never be filled by one call.
 _BUFFERS_PER_CALL = 32
-# Sooner than gateways forget an idle connection.
-_KEEPALIVE_S = 60
 
 
 class DirectReader:
     """Thread-safe. Each read has a connection to itself, which is used again only after a whole reply."""
 
-    def __init__(self, url: RemoteUrl, timeout_s: float, connect_s: float) -> None:
-        self._login = login_commands(url)
-        self._timeout_s, self._connect_s = timeout_s, connect_s
-        self._lock = threading.Lock()
-        self._idle: dict[Address, list[socket.socket]] | None = {}
+    def __init__(self, url: RemoteUrl, sockets: SocketPool) -> None:
+        self._login, self._sockets = login_commands(url), sockets
+        self._logged_in = weakref.WeakSet[socket.socket]()
 
     def read(
         self, address: Address, names: Sequence[bytes], head: bytes, parts: Sequence[memoryview]
@@ -37,11 +31,9 @@ class DirectReader:
 
         Raises `TimeoutError` if it falls silent, and another `OSError` if the connection fails.
         """
-        with self._lock:
-            idle = (self._idle or {}).get(address)
-            connection = idle.pop() if idle else None
-        login = [] if connection else self._login
-        connection, whole = connection or self._connect(address), False
+        connection, whole = self._sockets.take(address), False
+        login = [] if connection in self._logged_in else self._login
+        self._logged_in.add(connection)
         frames = [b"\r\n$%d\r\n" % len(part) for part in parts] + [b"\r\n"]
         frames[0] = b"+OK\r\n" * len(login) + b"*%d\r\n$%d\r\n%b" % (len(names), len(head), head) + frames[0]
         try:
@@ -49,39 +41,14 @@ class DirectReader:
             connection.sendall(request, socket.MSG_NOSIGNAL)
             whole = _receive(connection, frames, parts)
         except BlockingIOError:
-            with self._lock:  # The others may be as dead, and each would cost a time-out.
-                for other in (self._idle or {}).pop(address, []):
-                    other.close()
-            raise TimeoutError(f"no answer in {self._timeout_s:g} s") from None
+            self._sockets.clear()  # The others may be as dead, and each would cost a time-out.
+            raise TimeoutError("a read got no answer within the timeout") from None
         finally:
-            with self._lock:
-                if whole and self._idle is not None:
-                    self._idle.setdefault(address, []).append(connection)
-                else:
-                    connection.close()
+            if whole:
+                self._sockets.give_back(connection, address)
+            else:
+                connection.close()
         return whole
-
-    def close(self) -> None:
-        with self._lock:
-            for connections in (self._idle or {}).values():
-                for connection in connections:
-                    connection.close()
-            self._idle = None
-
-    def _connect(self, address: Address) -> socket.socket:
-        try:
-            connection = socket.create_connection(address, self._connect_s)
-        except TimeoutError:  # A Cluster may have moved on from that node.
-            raise ConnectionError(f"no connection in {self._connect_s:g} s") from None
-        # The kernel's own time-outs: Python's would add a poll, and so a wait for the GIL, to every call.
-        connection.settimeout(None)
-        interval = struct.pack("ll", *divmod(max(round(self._timeout_s * 1e6), 1), 10**6))
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            connection.setsockopt(socket.SOL_SOCKET, option, interval)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
-        return connection
 
 
 def login_commands(url: RemoteUrl) -> list[list[bytes]]:

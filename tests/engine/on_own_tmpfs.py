@@ -33,14 +33,17 @@ def main(folder):
     with Rig(CPU, disk_path=folder) as rig:
         rig.store(FIRST)
 
-    for name, settings in enumerate([{"disk_size": "1GiB"}, {}], start=1):
-        with open(folder / "ballast", "wb", buffering=0) as ballast:
-            assert ballast.write(bytes(9 << 20)) < 8 << 20
-        with Rig(CPU, disk_path=folder, **settings) as rig:
-            serves_without_saving(rig, tokens_of(name, 4))
-            assert list(folder.glob("*/*/*.draft")) == []
-            (folder / "ballast").unlink()
-            saves_again(rig, tokens_of(name, 4))
+    with open(folder / "ballast", "wb", buffering=0) as ballast:
+        assert ballast.write(bytes(9 << 20)) < 8 << 20
+    with Rig(CPU, disk_path=folder / "empty", disk_size="1GiB") as rig:  # It has nothing to evict.
+        assert rig.store(FIRST).tokens == len(FIRST)
+        rig.assert_idle()
+        assert (rig.count("written_records.disk"), rig.count("unwritten_records.disk")) == (0, 4)
+    with Rig(CPU, disk_path=folder) as rig:
+        serves_without_saving(rig, tokens_of(1, 4))
+        assert list(folder.glob("*/*/*.draft")) == []
+        (folder / "ballast").unlink()
+        saves_again(rig, tokens_of(1, 4))
 
     mount("remount,ro", folder)
     with Rig(CPU, disk_path=folder / "new") as rig:

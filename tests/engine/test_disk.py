@@ -2,19 +2,14 @@
 
 import os
 import resource
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from kvhal.tiers import disk
 from tests.engine.rig import CHUNK, RECORD_BYTES, Layers, Rig, eventually, records_in, tokens_of
-from tests.tiers.folders import used_bytes
+from tests.tiers.folders import run_with_own_mounts, used_bytes
 
 PROMPT = tokens_of(1, 5)
-ROOT = Path(__file__).parents[2]
 LARGE = Layers(token_bytes=1500)  # Records of 100 KiB: ten fill the smallest disk_size.
 
 
@@ -154,9 +149,4 @@ def test_a_file_size_limit_stops_saves_but_not_serving(cpu, open_rig, tmp_path):
 
 
 def test_a_really_full_or_read_only_disk_stops_saves_but_not_serving(tmp_path):
-    private = ["unshare", "--map-root-user", "--mount"]
-    trial = [*private, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
-    if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
-        pytest.skip("this system lets no user mount a tmpfs in a private namespace")
-    command = [*private, sys.executable, "-m", "tests.engine.on_own_tmpfs", tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+    run_with_own_mounts("tests.engine.on_own_tmpfs", tmp_path)

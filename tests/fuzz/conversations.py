@@ -12,12 +12,12 @@ from unittest import mock
 
 import msgspec
 
+from kvhal.cli.target import Target
 from kvhal.config import load_settings
 from kvhal.hal import open_device
 from kvhal.sidecar import protocol as p
 from kvhal.sidecar import wire
 from kvhal.sidecar.server import Sidecar
-from kvhal.cli.target import Target
 from tests.engine.rig import RECORD_BYTES, Rig, tokens_of
 
 POOL_BYTES = 8 * RECORD_BYTES

@@ -13,12 +13,12 @@ from pathlib import Path
 import xxhash
 
 from kvhal.admin.inventory import Progress, list_tier
+from kvhal.admin.messages import Surveyed
 from kvhal.admin.namespaces import namespaces_in
 from kvhal.engine.storage import Storage
 from kvhal.engine.visit import LocalVisit
 from kvhal.format import record
 from kvhal.format.space import KeySpace
-from kvhal.admin.messages import Surveyed
 from kvhal.sidecar.wire import encode
 from kvhal.stats import Stats
 from kvhal.tiers.disk import DiskTier

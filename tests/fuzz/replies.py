@@ -14,10 +14,10 @@ from pathlib import Path
 
 import msgspec
 
+from kvhal.cli.target import Target
 from kvhal.config import load_settings
 from kvhal.hal import open_device
 from kvhal.sidecar import protocol as p
-from kvhal.cli.target import Target
 from kvhal.sidecar.wire import Wire
 from tests.engine.rig import WAIT_S, Rig
 from tests.fuzz.conversations import BLOCKS, POOL_BYTES, PROMPT, RUN, record_conversations, stream_of

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import torch
@@ -23,12 +23,14 @@ from tests.stores.scenarios import (
     LARGE_LAYERS,
     PROMPT,
     assert_recovers,
+    assert_refused_at_once,
     key_of,
     open_tier,
     serve_without,
     share_a_prompt,
 )
 from tests.stores.servers import HOST, Mooncake, MooncakeMaster, free_port, require_own_network
+from tests.tiers.prompts import CHUNKS, RECORD, held, save
 
 TIMEOUT = "2s"  # The client keeps the first that a process gives it.
 SLOT_BYTES = 1 << 20
@@ -126,7 +128,7 @@ def test_a_writer_lends_memory_and_registers_its_pool_once_and_a_looker_does_nei
 def test_memory_outside_the_pool_is_registered_for_the_call(user):
     (key, content), into = user.put(), memoryview(bytearray(SLOT_BYTES))
     assert (user.tier.read(key, into), into) == (SLOT_BYTES, content)
-    assert [call[0] for call in user.calls[1:]] == ["register_buffer", "batch_get_into", "unregister_buffer"]
+    assert [call[0] for call in user.calls[2:]] == ["register_buffer", "batch_get_into", "unregister_buffer"]
 
 
 def test_concurrent_reads_share_a_call_that_never_repeats_a_key(user):
@@ -166,7 +168,7 @@ def test_a_damaged_record_is_replaced_though_it_is_leased_and_puts_keep_old_valu
 
 
 def test_clearing_spares_others_objects(user):
-    keys, client = [user.put()[0] for _ in range(3)], user.tier._store
+    keys, client = [user.put()[0] for _ in range(3)], user.tier._client._client
     others = ["other", "kvhal-v1-notes", f"x{name_of(keys[0])}"]
     assert client.batch_put_from(others, [address_of(user.pool)] * 3, [10] * 3) == [0] * 3
     assert user.tier.clear(None) == 3
@@ -262,6 +264,36 @@ def test_serving_goes_on_through_every_fault_and_hits_resume(cpu, enter, open_ri
             assert rigs[0].store(tokens_of(9, 2)).tokens == 2 * CHUNK
         getattr(node, remedy)()
         assert_recovers("mooncake", *rigs)
+
+
+def test_a_full_store_keeps_the_newest_prompts(enter):
+    tier = enter(closing(open_tier(enter(Mooncake(32 << 20)).url, TIMEOUT)))
+    assert [save(tier, prompt) for prompt in range(180)] == [CHUNKS] * 180
+    assert held(tier, [0, 1, 177, 178, 179]) == [0, 0, CHUNKS, CHUNKS, CHUNKS]
+
+
+def test_an_object_that_another_has_only_begun_is_not_reported_as_written(enter):
+    store, key = enter(Mooncake(32 << 20, client_ttl=600)), bytes(48)
+    stuck, tier = (enter(closing(User(store.url))) for _ in range(2))
+    assert stuck.put()
+    assert tier.put()
+    store.owner.stop()
+    writing = enter(ThreadPoolExecutor(1)).submit(stuck.tier.write, key, stuck.slots[0], None)
+    eventually(lambda: tier.tier._client._client.get_size(name_of(key)) == -703)
+    with suppress(ConnectionError):  # Its own put fails, if the other's has given up by then.
+        assert not tier.tier.write(key, RECORD, None)
+    store.owner.resume()
+    writing.exception()
+
+
+def test_a_killed_master_fails_every_call_without_the_client(enter):
+    store = enter(Mooncake(32 << 20))
+    user = enter(closing(User(store.url)))
+    assert user.put()
+    store.master.kill()
+    user.calls.clear()
+    assert_refused_at_once(user.tier)
+    assert user.calls == []
 
 
 LEAVER = """

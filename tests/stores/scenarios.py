@@ -3,10 +3,13 @@
 import itertools
 import time
 
+import pytest
+
 from kvhal.config import load_settings
 from kvhal.stats import Stats
 from kvhal.tiers.guard import open_tiers
 from tests.engine.rig import CHUNK, WAIT_S, Layers, Rig, eventually, tokens_of
+from tests.tiers.prompts import RECORD, uses_of
 
 PROMPT = tokens_of(1, 4)
 LARGE = {"blocks": 16, "memory_size": "32MiB"}
@@ -56,3 +59,20 @@ def assert_recovers(tier, writer, reader):
         assert time.monotonic() - began < WAIT_S, "it never recovered"
         time.sleep(0.1)
     print(f"hits again after {time.monotonic() - began:.1f} s")
+
+
+def assert_refused_at_once(tier):
+    """The error is kvhal's own, so the client library was not left to retry."""
+    ((key, recency),) = uses = uses_of("refused", 1)
+    for call, *arguments in 2 * [
+        (tier.contains, [key]),
+        (tier.read, key, memoryview(bytearray(len(RECORD)))),
+        (tier.write, key, RECORD, recency),
+        (tier.touch, uses),
+        (tier.delete, key),
+        (tier.head, key, 1),
+        (tier.clear, None),
+        (tier.prepare,),
+    ]:
+        with pytest.raises(ConnectionError, match=r"does not answer \(.*refused\)"):
+            call(*arguments)

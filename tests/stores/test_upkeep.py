@@ -75,7 +75,7 @@ def test_a_user_who_may_not_delete_is_told(kvhal, store):
     url = store.url.replace(f":{PASSWORD}@", "reader:secret@")
     assert column(kvhal("status", "--remote-url", url, "--json"), "records") == {"valkey": 4}
     assert "permission" in kvhal("clear", "--remote-url", url, "--yes", code=1)
-    assert store.call("DBSIZE") == 8
+    assert store.call("DBSIZE") == 12
 
 
 def test_mooncake_cannot_be_listed_so_a_clear_by_model_is_a_failure(folder):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvhal import Cache, SetupError
+from kvhal.tiers import Recency
 from kvhal.tiers.contract import check_tier
 from kvhal.tiers.health import RETRY_S
 from tests.engine.rig import CHUNK, eventually, records_in, tokens_of
@@ -74,7 +75,7 @@ def test_a_user_with_the_documented_rights_and_a_database(cpu, server, cluster):
     url = f"valkey://kv:a/b@c@127.0.0.1:{server.port}/3"
     check_tier(lambda: open_tier(url))
     share_a_prompt(cpu, url, "valkey")
-    assert server.call("INFO", "keyspace").split()[2].startswith(b"db3:keys=12,")
+    assert server.call("INFO", "keyspace").split()[2].startswith(b"db3:keys=16,")
 
 
 def test_a_set_up_that_cannot_work_is_refused_without_the_password(
@@ -138,7 +139,7 @@ def test_listing_and_clearing_touch_only_kvhals_records(server, cluster, enter, 
     tier.clear(None)
     keys = [bytes([number % 2]) * 16 + number.to_bytes(32, "little") for number in range(600)]
     for key in keys:
-        assert tier.write(key, memoryview(bytes(100)), None)
+        assert tier.write(key, memoryview(bytes(100)), Recency(1, 0))
     with tier._connection() as client:
         client.mset({"other": "x", "kvhal-v1:notes": "x"})
         client.unlink([f"kvhal-v1:{{{keys[0].hex()}}}:0", f"kvhal-v1:{{{keys[1].hex()}}}"])  # As if evicted.
@@ -183,8 +184,9 @@ def test_a_damaged_record_is_a_miss_and_is_stored_afresh(
 def test_a_full_server_stops_only_saves(cpu, server, open_rig, caplog):
     writer, reader = (open_rig(cpu, remote_url=server.url) for _ in range(2))
     assert "will never evict" in caplog.text
-    writer.store(PROMPT)
-    writer.assert_idle()
+    for prompt in (*(tokens_of(name, 8) for name in (3, 4, 5)), PROMPT):  # Each refused save evicts three.
+        writer.store(prompt)
+        writer.assert_idle()
     server.call("CONFIG", "SET", "maxmemory", 1)
     reader.store(tokens_of(2, 8))
     reader.assert_idle()
@@ -246,7 +248,7 @@ def test_one_stopped_node_is_not_tried_again_at_the_cost_of_requests(cpu, cluste
     (tier,), keys = rig.cache.executor.store.tiers, [bytes([number]) * 48 for number in range(64)]
     node.stop()
     try:
-        tier.locate(keys, 0.1)
+        tier.locate(keys)
         watched_until = time.monotonic() + 2.5 * RETRY_S
         while time.monotonic() < watched_until:
             assert not tier.readable
@@ -279,7 +281,7 @@ def test_a_failed_read_deletes_nothing(cpu, server, open_rig):
     tier.read = read_over_a_broken_connection
     assert rig.restore(PROMPT).failure == "tier_error"
     rig.assert_idle()
-    assert server.call("DBSIZE") == 12
+    assert server.call("DBSIZE") == 16
 
 
 def test_the_disk_keeps_what_was_read_and_hits_with_the_store_away(cpu, server, open_rig, tmp_path):
@@ -298,8 +300,9 @@ def test_hits_do_not_pass_through_the_library(server, cluster, enter, kind, monk
     tier = enter(closing(open_tier((server if kind == "one server" else cluster).url)))
     records = {bytes([number]) * 48: bytes([number]) * (1 << 20) for number in range(100, 112)}
     for key, record in records.items():
-        assert tier.write(key, memoryview(record), None)
-    monkeypatch.setattr(tier._client, "mget", None)
+        assert tier.write(key, memoryview(record), Recency(1, 0))
+    for client in (tier._mover, tier._asker):
+        monkeypatch.setattr(client._client, "mget", None)
     for key, record in records.items():
         into = bytearray(len(record))
         assert (tier.read(key, memoryview(into)), into == record) == (len(record), True)

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import random
 import signal
@@ -108,6 +109,28 @@ def test_a_dead_writers_draft_does_not_block_its_key(tier, tmp_path):
     assert not read(tier, key_of("key"))
     assert write(tier, "key")
     assert (read(tier, key_of("key")), files(tmp_path)) == (True, [file])
+    assert_ledger_is_exact(tmp_path)
+
+
+def test_a_write_does_not_rely_on_a_living_writers_draft(tier, tmp_path):
+    write(tier, "key")
+    (file,) = files(tmp_path)
+    with open(file.rename(f"{file}.draft")) as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        assert write(tier, "key")
+        assert read(tier, key_of("key"))
+        assert sorted(files(tmp_path)) == [file, Path(draft.name)]
+    assert_ledger_is_exact(tmp_path)
+
+
+def test_a_writer_that_was_overtaken_leaves_the_newer_record(tier, tmp_path, monkeypatch):
+    def fill_late(*arguments):
+        assert write(DiskTier(tmp_path, LIMIT_BYTES), "key", filler=2)
+        DiskTier._fill(tier, *arguments)
+
+    monkeypatch.setattr(tier, "_fill", fill_late)
+    assert write(tier, "key", filler=1)
+    assert [file.read_bytes()[-1] for file in files(tmp_path)] == [2]
     assert_ledger_is_exact(tmp_path)
 
 

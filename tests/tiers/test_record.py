@@ -1,4 +1,7 @@
 import random
+import sys
+import threading
+import time
 
 import pytest
 from hypothesis import given
@@ -39,3 +42,27 @@ def test_a_description_that_does_not_fit_is_refused():
     record.verify(sealed(1, bytes(record.LONGEST_DESCRIPTION_BYTES)), KEY, 1)
     with pytest.raises(ValueError, match="does not fit"):
         sealed(1, bytes(record.LONGEST_DESCRIPTION_BYTES + 1))
+
+
+@pytest.mark.parametrize("step", ["seal", "verify"])
+def test_other_threads_run_during_a_checksum(step):
+    """With so long a switch interval, this thread runs only when the other lets go of the GIL."""
+    size_bytes, inside, interval = 32 << 20, [], sys.getswitchinterval()
+    slot = memoryview(bytearray(record.record_bytes(size_bytes)))
+    record.seal(slot, KEY, size_bytes, b"")
+
+    def work():
+        inside.append(True)
+        for _ in range(20):
+            getattr(record, step)(slot, KEY, size_bytes, *[b""] * (step == "seal"))
+        inside.clear()
+
+    sys.setswitchinterval(100)
+    try:
+        (thread := threading.Thread(target=work)).start()
+        while thread.is_alive() and not inside:
+            time.sleep(0.001)
+        assert inside
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()

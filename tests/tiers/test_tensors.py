@@ -1,3 +1,4 @@
+import fcntl
 import json
 import re
 import threading
@@ -98,6 +99,15 @@ def test_a_well_sealed_record_must_also_make_sense(store, tmp_path, change):
     record.seal(sealed, bytes.fromhex(file.stem), len(payload), b"")
     file.write_bytes(sealed)
     assert (store.get("name") is None) == bool(change)
+
+
+def test_a_put_beside_one_that_is_stuck_can_be_read_back(store, tmp_path):
+    store.put("name", torch.zeros(3))
+    (file,) = records_in(tmp_path)
+    with open(file.rename(f"{file}.draft")) as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        store.put("name", torch.ones(3))
+    assert torch.equal(store.get("name"), torch.ones(3))
 
 
 def test_a_tier_that_hangs_costs_the_timeout(tmp_path):

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from kvhal.tiers import RemoteUrl
+from kvhal.tiers.connections import SocketPool
 from kvhal.tiers.valkey_direct import DirectReader
 
 NAMES = [b"head", b"head:0", b"head:1"]
@@ -43,7 +44,8 @@ def reading(server, url="valkey://host", timeout_s=60):
         into = memoryview(bytearray(7))
         return reader.read(server.listener.getsockname(), NAMES, b"7", [into[:4], into[4:]]) and bytes(into)
 
-    with server.listener, contextlib.closing(DirectReader(RemoteUrl(url), timeout_s, 60)) as reader:
+    with server.listener, contextlib.closing(SocketPool(timeout_s, 60)) as sockets:
+        reader = DirectReader(RemoteUrl(url), sockets)
         yield read
 
 

@@ -1,0 +1,117 @@
+"""What the remote tiers keep open: sockets, and a client library's objects."""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Address = tuple[str, int]
+
+# Sooner than gateways forget an idle connection.
+_KEEPALIVE_S = 60
+
+
+class SocketPool:
+    """Idle connections to servers. Any thread may use it."""
+
+    def __init__(self, timeout_s: float, connect_s: float) -> None:
+        self._timeout_s, self._connect_s = timeout_s, connect_s
+        self._lock = threading.Lock()
+        self._idle: dict[socket.socket, Address] = {}
+        self._closed = False
+
+    def check(self, addresses: Iterable[Address]) -> None:
+        """Raises `ConnectionError` at once for a closed port, which a client library would retry for seconds.
+
+        A server that has not hung up on an idle connection runs, so checking it takes no round trip.
+        """
+        with self._lock:
+            poll = select.poll()
+            for connection in self._idle:
+                poll.register(connection, select.POLLIN)
+            ended = dict(poll.poll(0))
+            self._discard(lambda connection: connection.fileno() in ended)
+            unknown = set(addresses).difference(self._idle.values())
+        for address in unknown:
+            self.give_back(self._connect(address), address)
+
+    def take(self, address: Address) -> socket.socket:
+        """Its calls raise `BlockingIOError` after the time-out."""
+        with self._lock:
+            for connection, server in self._idle.items():
+                if server == address:
+                    del self._idle[connection]
+                    return connection
+        return self._connect(address)
+
+    def give_back(self, connection: socket.socket, address: Address) -> None:
+        with self._lock:
+            self._idle[connection] = address
+            self._discard(lambda _: self._closed)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._discard(lambda _: True)
+
+    def close(self) -> None:
+        self._closed = True
+        self.clear()
+
+    def _discard(self, unwanted: Callable[[socket.socket], bool]) -> None:
+        for connection in list(filter(unwanted, self._idle)):
+            del self._idle[connection]
+            connection.close()
+
+    def _connect(self, address: Address) -> socket.socket:
+        try:
+            connection = socket.create_connection(address, self._connect_s)
+        except (OSError, ValueError, OverflowError) as error:
+            raise ConnectionError(f"{address[0]}:{address[1]} does not answer ({error})") from None
+        # The kernel's own time-outs: Python's would add a poll, and so a wait for the GIL, to every call.
+        connection.settimeout(None)
+        interval = struct.pack("ll", *divmod(max(round(self._timeout_s * 1e6), 1), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            connection.setsockopt(socket.SOL_SOCKET, option, interval)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
+        return connection
+
+
+class NativeClient:
+    """A library's client, made on first use. Closing frees memory that calls use, so it follows the last."""
+
+    def __init__(self, create: Callable[[], Any]) -> None:
+        self._create = create
+        self._lock = threading.Condition()
+        self._client: Any = None
+        self._calls = 0
+        self._closed = False
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[Any]:
+        with self._lock:
+            if self._closed:
+                raise ConnectionError("the tier is closed")
+            if self._client is None:
+                self._client = self._create()
+            self._calls += 1
+        try:
+            yield self._client
+        finally:
+            with self._lock:
+                self._calls -= 1
+                if self._closed:
+                    self.close()
+
+    def close(self, wait_s: float = 0) -> None:
+        """With calls still under way after `wait_s`, the last of them closes the client."""
+        with self._lock:
+            self._closed = True
+            if self._lock.wait_for(lambda: not self._calls, wait_s) and self._client is not None:
+                self._client.close()
+                self._client = None
+                self._lock.notify_all()
