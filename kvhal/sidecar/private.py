@@ -1,8 +1,4 @@
-"""A sidecar of an engine's own, which its ranks on a host share when none is configured.
-
-It has no file: its socket is in the abstract namespace and its pool is a memory file. The first rank to bind
-the socket starts the process, which ends when every rank has gone, however they went.
-"""
+"""A sidecar of an engine's own, which its ranks on a host share when none is configured."""
 
 import contextlib
 import dataclasses
@@ -11,24 +7,21 @@ import hashlib
 import logging
 import mmap
 import os
+import secrets
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 
-import msgspec
-
 from kvhal.config import Settings
 from kvhal.errors import SetupError
 from kvhal.forks import close_in_children
+from kvhal.sidecar import private_process
 from kvhal.sidecar import protocol as p
 from kvhal.sidecar.client import PING_S, Instance, SidecarClient
 from kvhal.sidecar.connection import Connection
-from kvhal.sidecar.private_process import Launch
-from kvhal.sidecar.wire import Wire
 from kvhal.stats import METRICS, Stats
 from kvhal.store.interface import MEMORY, OnChange, StoreError
 from kvhal.store.sizing import available_host_bytes, pool_size
@@ -37,70 +30,12 @@ from kvhal.workers import start_thread
 
 log = logging.getLogger(__name__)
 
-# Faulting in a large pool takes minutes.
-_START_S = 900.0
-
-
-class Supervisor:
-    """Runs the sidecar's process, and starts another if it dies. Raises `SetupError` if the first cannot."""
-
-    def __init__(self, listener: socket.socket, settings: Settings) -> None:
-        self._listener, self._launch = listener, Launch.of(settings, listener.fileno())
-        self._closing = threading.Event()
-        self._start()
-        start_thread("kvhal-supervise", self._supervise)
-
-    def close(self) -> None:
-        self._closing.set()
-        self._channel.close()
-        self._listener.close()
-
-    def _start(self) -> None:
-        ours, theirs = map(close_in_children, socket.socketpair())
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(ours)
-            try:
-                with theirs:
-                    self.process = subprocess.Popen(
-                        [sys.executable, "-m", Launch.__module__],
-                        stdin=theirs.fileno(),
-                        pass_fds=[self._listener.fileno()],
-                        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    )
-                undo.callback(self.process.wait)
-                undo.callback(self.process.kill)
-                wire = Wire(ours, msgspec.msgpack.Decoder(p.Done | p.Refusal))
-                wire.send(self._launch, _START_S)
-                reply = wire.receive(_START_S)
-            except OSError as error:
-                raise SetupError(
-                    f"the sidecar that this engine's ranks share did not start ({error}); see the log above, "
-                    "or run kvhal serve and set server"
-                ) from None
-            if isinstance(reply, p.Refusal):
-                raise SetupError(reply.reason)
-            undo.pop_all()
-        self._channel = ours
-
-    def _supervise(self) -> None:
-        while True:
-            self.process.wait()
-            self._channel.close()
-            if self._closing.wait(RETRY_S):
-                return
-            log.warning(
-                "The engine's own sidecar ended with status %d; starting another", self.process.returncode
-            )
-            try:
-                self._start()
-            except SetupError as error:
-                log.error("%s", error)
-            if self._closing.is_set():
-                self._channel.close()
-
 
 class PrivateSidecar(SidecarClient):
-    """To its rank it looks like a `LocalStore`: it reports changes, and the first rank gives its figures."""
+    """To its rank it looks like a `LocalStore`, in that it reports changes.
+
+    The first rank to bind the socket starts the process, replaces it if it dies, and gives its figures.
+    """
 
     def __init__(
         self,
@@ -110,30 +45,31 @@ class PrivateSidecar(SidecarClient):
         stats: Stats,
         map_pool: Callable[[mmap.mmap], object],
     ) -> None:
-        address = "\0kvhal-" + hashlib.sha256(f"{name} {settings}".encode(errors="replace")).hexdigest()
-        self.supervisor = _start_or_join(address, settings, engines_on_host)
+        self._address = "\0kvhal-" + hashlib.sha256(f"{name} {settings}".encode(errors="replace")).hexdigest()
+        self._settings, self._engines_on_host = settings, engines_on_host
+        self.process: subprocess.Popen[bytes] | None = None
         self._on_change: OnChange = lambda *_: None
         self._changes_lock = threading.Lock()
         self._in_memory: set[bytes] = set()
-        self._figures, self._earlier_counts = Counter[str](), Counter[str]()
-        self._run = ""
-        try:
-            super().__init__(address, settings.timeout, stats, f"process {os.getpid()}", map_pool)
-        except BaseException:
-            self._stop_supervisor()
-            raise
-        self.on_ping = lambda _: self._take_changes()
-        self._take_changes()
+        self._figures_by_run: dict[str, dict[str, int]] = {}
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._let_go)
+            with contextlib.closing(self._start_or_join()):
+                super().__init__(self._address, settings.timeout, stats, f"process {os.getpid()}", map_pool)
+            undo.callback(super().close)
+            start_thread("kvhal-sidecar-follow", self._follow)
+            undo.pop_all()
 
     def watch(self, on_change: OnChange) -> None:
         self._on_change = on_change
 
     def figures(self) -> Counter[str]:
-        figures = self.stats.snapshot()
-        if self.supervisor is not None:
-            figures.update(self._figures)
-            for name in () if self.readable else self._figures.keys() - _counters_in(self._figures):
-                figures[name] = 0
+        """Each process counts from zero, so the counters of the dead ones stay in the sum."""
+        figures, instance = self.stats.snapshot(), self.instance
+        live_run = instance and not instance.stalled and instance.control.welcome.run
+        for run, counts in list(self._figures_by_run.items()) if self.process else ():
+            for name, count in counts.items():
+                figures[name] += 0 if run != live_run and METRICS[name.partition(".")[0]].gauge else count
         return figures
 
     def flush(self) -> bool:
@@ -143,16 +79,65 @@ class PrivateSidecar(SidecarClient):
 
     def close(self) -> bool:
         self.flush()
-        self._stop_supervisor()
         return super().close()
 
-    def _stop_supervisor(self) -> None:
-        if self.supervisor is not None:
-            self.supervisor.close()
+    def _start_or_join(self) -> Connection:
+        """A connection that keeps the sidecar alive. If another rank fails to start it, this one tries."""
+        hello = p.Hello(p.VERSION, secrets.token_hex(16), engine="starting")
+        deadline = time.monotonic() + private_process.START_S
+        while True:
+            try:
+                self._start()
+                return Connection(self._address, private_process.START_S, hello)
+            except OSError as error:
+                if self.process or not isinstance(error, ConnectionError) or time.monotonic() > deadline:
+                    raise _failure(error) from None
+            time.sleep(PING_S)
+
+    def _start(self) -> None:
+        """Start the process, unless the address is taken."""
+        try:
+            with close_in_children(socket.socket(socket.AF_UNIX)) as listener:
+                listener.bind(self._address)
+                listener.listen(p.MOST_CONNECTIONS)
+                size_bytes = pool_size(
+                    self._settings.memory_size, self._engines_on_host, available_host_bytes()
+                )
+                settings = dataclasses.replace(self._settings, memory_size=size_bytes)
+                self.process, self._hold = private_process.start(listener, settings)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise _failure(error) from None
+
+    def _let_go(self) -> None:
+        if self.process is not None:
+            self._hold.close()
+
+    def _follow(self) -> None:
+        """Not on the pinging thread, which must stay free to judge a stall."""
+        pause_s = PING_S
+        while not self._closing.wait(pause_s):
+            self._take_changes()
+            pause_s = PING_S
+            if self.process and self.process.poll() is not None and not self._closing.wait(RETRY_S):
+                log.warning("%s ended with status %d; starting another", self._where, self.process.returncode)
+                self._let_go()
+                try:
+                    self._start()
+                except SetupError as error:
+                    log.error("%s", error)
+                    pause_s = 10 * RETRY_S
+        self._let_go()
+        if self.process is not None:
+            self.process.wait()
 
     def _ping_message(self) -> p.Ping:
         """The rank reports its counts itself, so the sidecar's figures must not hold them too."""
         return p.Ping({})
+
+    def _connect(self) -> None:
+        super()._connect()
+        self._take_changes()  # The first time subscribes.
 
     def _end_exchange(self, instance: Instance, connection: Connection, error: OSError | None) -> None:
         """What a store put in memory is reported before the store's result is."""
@@ -175,40 +160,11 @@ class PrivateSidecar(SidecarClient):
                         (self._in_memory.add if held else self._in_memory.discard)(key)
                     self._on_change(tier, key, held)
                 more = len(reply.changes) == p.MOST_KEYS
-            if (
-                connection.welcome.run != self._run
-            ):  # A new process counts from zero, but a counter never falls.
-                self._run, self._earlier_counts = connection.welcome.run, _counters_in(self._figures)
-            figures = Counter(reply.figures)
-            figures.update(self._earlier_counts)
-            self._figures = figures
+            self._figures_by_run[connection.welcome.run] = reply.figures
 
 
-def _counters_in(figures: Counter[str]) -> Counter[str]:
-    return Counter({name: count for name, count in figures.items() if not METRICS[name.split(".")[0]].gauge})
-
-
-def _start_or_join(address: str, settings: Settings, engines_on_host: int) -> Supervisor | None:
-    """Returns once the sidecar serves. If another rank fails to start it, this one tries, and says why."""
-    deadline = time.monotonic() + _START_S
-    while True:
-        with contextlib.ExitStack() as undo:
-            listener = undo.enter_context(close_in_children(socket.socket(socket.AF_UNIX)))
-            try:
-                listener.bind(address)
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
-                    raise SetupError(
-                        f"the ranks of this engine cannot share a socket ({error}); run kvhal serve, and "
-                        "set server"
-                    ) from None
-            else:
-                listener.listen(p.MOST_CONNECTIONS)
-                size_bytes = pool_size(settings.memory_size, engines_on_host, available_host_bytes())
-                supervisor = Supervisor(listener, dataclasses.replace(settings, memory_size=size_bytes))
-                undo.pop_all()
-                return supervisor
-        with contextlib.suppress(ConnectionError):
-            Connection(address, _START_S).close()
-            return None
-        time.sleep(PING_S)
+def _failure(error: OSError) -> SetupError:
+    return SetupError(
+        f"the sidecar that this engine's ranks share did not start ({error}); see the log above, or run "
+        "kvhal serve and set server"
+    )

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import socket
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -31,7 +32,6 @@ class Index:
         self.hellos: dict[int, Hello] = {}
         self.ranks = ranks
         self.pool_bytes = 0
-        """About one rank's part of the pool."""
         self._memories: dict[int, set[bytes]] = {}
         self._host = socket.gethostname()
         self._sparse, self.ranks_agree = settings.sparse, True
@@ -60,7 +60,7 @@ class Index:
                 self.salt = _salt([self.hellos[rank].weights for rank in sorted(self.hellos)])
             self.beside_other_connectors |= report.hello.beside_other_connectors
         if report.stats and (pool_bytes := report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"]):
-            self.pool_bytes = pool_bytes // self.ranks
+            self.pool_bytes = pool_bytes
         for (tier, key), held in report.changes.items():
             if tier == MEMORY:
                 (memory.add if held else memory.discard)(key)
@@ -68,6 +68,13 @@ class Index:
     def space(self, group: int) -> KeySpace:
         """Any rank's: they agree on which tokens and blocks a record covers."""
         return next(hello.spaces[group] for hello in self.hellos.values() if group in hello.spaces)
+
+    def bytes_on_a_host(self, group: int) -> int:
+        """What one chunk of a group takes in a pool, at most. Ranks that hold the same KV keep one copy."""
+        sizes = Counter[str]()
+        for host, space in {(hello.host, hello.spaces.get(group)) for hello in self.hellos.values()}:
+            sizes[host] += space.record_bytes if space else 0
+        return max(sizes.values())
 
     def in_every_memory(self, group: int, chunk_hash: bytes) -> bool:
         return all(

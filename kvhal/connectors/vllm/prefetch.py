@@ -54,12 +54,13 @@ class Prefetcher:
 
     def _job(self, tracked: Tracked, hit: Hit) -> Job | None:
         spaces = [self._index.space(group) for group in range(self._groups)]
+        sizes = [self._index.bytes_on_a_host(group) for group in range(self._groups)]
         moves, size_bytes, room_bytes = list[Move](), 0, self._room_bytes()
         for chunk in sorted(hit.tiers):
             needed = [
                 group for group, space in enumerate(spaces) if chunk in space.needed_chunks(0, hit.chunks)
             ]
-            if (more := size_bytes + sum(spaces[group].record_bytes for group in needed)) > room_bytes:
+            if (more := size_bytes + sum(sizes[group] for group in needed)) > room_bytes:
                 break
             moves += [Move(group, chunk, ()) for group in needed]
             size_bytes = more

@@ -51,7 +51,9 @@ class Worker:
         weights = loaded_weights(config, settings)
         model = model_identity(config, list(mine.values()), device, settings, weights)
         parallel = config.parallel_config
-        self.cache = Cache.for_rank(device, settings, _engines_on_host(parallel), _engine_id(config))
+        self.cache = Cache.for_rank(
+            device, settings, parallel.data_parallel_size_local or 1, _engine_id(config)
+        )
         try:
             shard = shard_name(config, versions.replicas(config, kv_cache_config))
             self._shard = self.cache.attach(built, model=model, shard=shard, name=config.model_config.model)
@@ -186,13 +188,11 @@ def _label(request_id: str) -> str:
     return f"Request {request_id!r}: "
 
 
-def _engines_on_host(parallel: Any) -> int:
-    return max(getattr(parallel, "data_parallel_size_local", 1) or 1, 1)
-
-
 def _engine_id(config: Any) -> str | None:
-    """The name under which this engine's ranks on a host share a store. A lone rank keeps its own."""
+    """The name under which this engine's ranks on a host share a store. A lone rank keeps its own.
+
+    Not the connector's `engine_id`: a user may give one to several engines, and vLLM 0.23 may give each
+    pipeline stage another. Nor `data_parallel_rank`, which is 0 in every engine of a dense model.
+    """
     parallel = config.parallel_config
-    if parallel.local_world_size == 1:
-        return None
-    return f"{config.kv_transfer_config.engine_id} {config.instance_id} {parallel.data_parallel_rank}"
+    return f"{config.instance_id} {parallel.data_parallel_index}" if parallel.local_world_size > 1 else None

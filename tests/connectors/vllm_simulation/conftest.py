@@ -1,5 +1,10 @@
+import socket
+import threading
+
 import pytest
 
+from kvhal.sidecar import private_process
+from kvhal.sidecar.server import Sidecar
 from tests.connectors.vllm_simulation.engine import Engine
 from tests.tiny_models import tiny_llama
 
@@ -12,8 +17,29 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+class SidecarInThreads:
+    """The ranks' own sidecar, run in this process so that a test's patches reach its tiers."""
+
+    returncode = None
+
+    def __init__(self, listener, settings):
+        self.sidecar = Sidecar(socket.socket(fileno=socket.dup(listener.fileno())), settings)
+        self._ended = threading.Event()
+
+    def close(self):
+        self.sidecar.close()
+        self._ended.set()
+
+    def poll(self):
+        return None
+
+    def wait(self):
+        self._ended.wait()
+
+
 @pytest.fixture
-def start_engine(model_folder):
+def start_engine(model_folder, monkeypatch):
+    monkeypatch.setattr(private_process, "start", lambda *given: 2 * (SidecarInThreads(*given),))
     engines = []
 
     def start(**options):

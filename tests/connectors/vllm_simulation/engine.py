@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import os
 import random
 import time
 import zlib
@@ -27,6 +28,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvhal.connectors.vllm import register
+from kvhal.format.space import DIGEST_BYTES
 from tests.connectors.vllm_simulation.rank import BLOCK, Clock, LateDevice, Layers, Rank, Work
 from tests.tiny_models import VOCABULARY
 
@@ -35,6 +37,7 @@ HYBRID = (Layers((8, 8)), Layers((8, 8), window=40))
 RECURRENT = (Layers((8, 8)), Layers((8, 8), recurrent=True))
 CHUNK = 32
 PATIENCE_S = 60
+_instances = itertools.count()
 
 
 def continue_sequence(prompt, salt, tokens):
@@ -114,6 +117,7 @@ class Engine:
             kv_role=role,
             kv_connector_extra_config={"memory_size": "1MiB", "chunk_tokens": CHUNK, **settings},
         )
+        config.instance_id = f"{os.getpid()} {next(_instances)}"
         config.kv_events_config = (
             KVEventsConfig(enable_kv_cache_events=True, publisher="null") if events else None
         )
@@ -227,6 +231,12 @@ class Engine:
         connectors = (getattr(rank.connector, "_connectors", [rank.connector])[-1] for rank in self.ranks)
         return [connector._worker.cache for connector in connectors]
 
+    @property
+    def store(self):
+        """The `LocalStore` behind the first rank."""
+        store = self.caches[0].executor.store
+        return store if len(self.ranks) == 1 else store.process.sidecar.state.store
+
     def flush(self):
         """Lets the lower tiers catch up, and the scheduler hear of it."""
         self.settle()
@@ -242,12 +252,16 @@ class Engine:
         assert not self.scheduler.requests
         half = self.scheduler.connector._scheduler
         assert not any((half._tracked, half._unsaved, half.loader.in_flight, half.saver.busy))
-        for number, (rank, cache) in enumerate(zip(self.ranks, self.caches, strict=True)):
+        figures, keys = self.store.figures(), set(self.store.pool.index)
+        sizes = {}
+        for number, rank in enumerate(self.ranks):
             assert not any((rank.connector._worker._loads, rank.connector._worker._saves))
-            entries = cache.runtime.home.storage.pool.records()
-            assert cache.stats()["pool_leased_bytes"] == 0
-            assert cache.stats()["pool_used_bytes"] == sum(entries.values())
-            assert half._index._memories[number] == set(entries)
+            own = {space.digest: space.record_bytes for space in half._index.hellos[number].spaces.values()}
+            assert half._index._memories[number] == {key for key in keys if key[:DIGEST_BYTES] in own}
+            sizes |= own
+        assert figures["pool_leased_bytes"] == 0
+        assert figures["pool_used_bytes"] == sum(sizes[key[:DIGEST_BYTES]] for key in keys)
+        assert half.meter.totals()["pool_used_bytes"] == figures["pool_used_bytes"]
 
     def close(self):
         self.clock.stopped = True

@@ -1,4 +1,4 @@
-"""A DeepSeek-style model at TP=4: a 1.75 GB prompt goes through pools a tenth its size."""
+"""A DeepSeek-style model at TP=4: a 1.75 GB prompt goes through a pool a tenth its size."""
 
 import gc
 
@@ -12,8 +12,8 @@ TOKENS, CHUNK, RANKS = 32_000, 256, 4
 PROMPT_BYTES = TOKENS * sum(INDEXER + MLA)
 
 
-def largest_hole(cache):
-    return max(cache.runtime.home.storage.pool._allocator._size_at.values(), default=0)
+def largest_hole(store):
+    return max(store.pool._allocator._holes, default=0)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,11 @@ def test_every_rank_gets_every_byte_and_the_shared_tier_holds_one_copy(start_eng
     engine.serve(random_prompt(1, 4 * CHUNK + 1), max_tokens=1)
     # With records of two sizes, the order of evictions decides what holes are left.
     for seed in range(2, 10):
-        if max(map(largest_hole, engine.caches)) < CHUNK * sum(MLA):
+        if largest_hole(engine.store) < CHUNK * sum(MLA):
             break
         engine.serve(random_prompt(seed, CHUNK + 1), max_tokens=1)
     else:
-        pytest.fail("a pool still has room for a record of MLA layers")
+        pytest.fail("the pool still has room for a record of MLA layers")
     engine.forget_device_cache()
 
     assert engine.serve(prompt, max_tokens=1) == {"disk": TOKENS}

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from vllm.v1.request import RequestStatus
 from kvhal import SetupError
 from kvhal.connectors.vllm import worker
 from kvhal.tiers.disk import DiskTier
+from kvhal.tiers.registry import configured_tiers
 from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECURRENT, continue_sequence
 from tests.tiny_models import random_prompt
 
@@ -141,9 +143,12 @@ def test_ranks_on_hosts_that_share_no_disk(start_engine, tmp_path, monkeypatch):
         hosts, folders = iter(["a", "b", "a"]), iter(["a", "b", "a"])
         monkeypatch.setattr("socket.gethostname", lambda: next(hosts))
         monkeypatch.setattr(
-            "kvhal.tiers.guard.DiskTier", lambda path, *rest: DiskTier(path / next(folders), *rest)
+            "kvhal.tiers.guard.configured_tiers",
+            lambda settings: configured_tiers(replace(settings, disk_path=(tmp_path / next(folders),))),
         )
-        return start_engine(disk_path=str(tmp_path))
+        return start_engine(
+            disk_path=str(tmp_path), adjust=lambda config: setattr(config.parallel_config, "nnodes", 2)
+        )
 
     first = on_two_hosts()
     first.serve(PROMPT)
@@ -224,7 +229,7 @@ def test_asking_repeatedly_reserves_nothing_and_counts_once(start_engine):
         engine.scheduler.connector.get_num_new_matched_tokens(request, local) for local in (0, 48, 128, 0)
     ]
     assert answers == [(128, True), (80, True), (0, False), (128, True)]
-    assert [cache.stats()["pool_leased_bytes"] for cache in engine.caches] == [0, 0]
+    assert engine.store.figures()["pool_leased_bytes"] == 0
     engine.settle()
     assert engine.counts["looked_up_tokens"] - looked_up == engine.counts["restored_tokens.memory"] == 128
 
@@ -367,8 +372,9 @@ def test_the_failure_policy_becomes_recompute_and_that_is_logged(start_engine, c
         engine = start_engine(ranks=2, memory_size="2MiB")
     assert engine.scheduler.recompute_kv_load_failures
     assert "kv_load_failure_policy to recompute" in caplog.text
-    assert [cache.stats()["pool_bytes"] for cache in engine.caches] == [1 << 20, 1 << 20]
-    assert "2 MiB in total for 2 ranks" in caplog.text
+    engine.serve(PROMPT)
+    assert engine.scheduler.connector._scheduler.meter.totals()["pool_bytes"] == 2 << 20
+    assert "2 MiB for this engine's ranks on this host" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -440,7 +446,7 @@ def test_figures_come_now_and_then_while_decoding_and_always_at_the_end(
     engine = start_engine(ranks=1)
     request = engine.add([5, 6, 7], max_tokens=30)
     engine.run_until(lambda: request.num_output_tokens >= 10)
-    engine.caches[0].runtime.stats.add("stored_bytes", 7)
+    engine.caches[0].executor.stats.add("stored_bytes", 7)
     engine.run_until(lambda: request.num_output_tokens >= 20)
     assert engine.counts["stored_bytes"] == while_decoding
     engine.settle()
