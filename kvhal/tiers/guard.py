@@ -32,11 +32,15 @@ class GuardedTier:
         self.health = Health(tier.name, timeout_s, stats)
         self.on_tick: Callable[[], object] | None = None
         """Called on the watchdog's thread each time that the tier's health has been judged."""
-        self.readers = Workers(f"kvhal-{tier.name}-read", READS_AT_ONCE)
-        self.writer = Workers(f"kvhal-{tier.name}-write", 1)
         # A look-up does not queue behind the reads of other requests, nor a probe behind either.
-        self._askers = Workers(f"kvhal-{tier.name}-ask", LOOK_UPS_AT_ONCE)
-        self._prober = Workers(f"kvhal-{tier.name}-probe", 1)
+        sizes = {"read": READS_AT_ONCE, "write": 1, "ask": LOOK_UPS_AT_ONCE, "probe": 1}
+        with contextlib.ExitStack() as undo:
+            undo.callback(tier.close)
+            self.readers, self.writer, self._askers, self._prober = (
+                undo.enter_context(contextlib.closing(Workers(f"kvhal-{tier.name}-{job}", threads)))
+                for job, threads in sizes.items()
+            )
+            self._close_all = undo.pop_all().close
         self._timeout_s = timeout_s
         self.closed = False
 
@@ -98,9 +102,7 @@ class GuardedTier:
 
     def close(self) -> None:
         self.closed = True
-        self.tier.close()
-        for workers in (self.readers, self.writer, self._askers, self._prober):
-            workers.close()
+        self._close_all()
 
     def _tick(self) -> None:
         if (keys := self.health.judge()) is not None:

@@ -1,0 +1,107 @@
+"""What must hold after every step, whatever has failed."""
+
+from dataclasses import dataclass
+
+from kvhal.format.record import HEADER_BYTES
+from tests.simulation.hardware import SPACES, Memory, payload_of
+
+LARGEST_RECORD_BYTES = max(space.record_bytes for space in SPACES)
+
+
+@dataclass(eq=False)
+class Watched:
+    store: object
+    memory: Memory
+    process: object
+    releases: int = -1
+    """How often the pool's lock had been released at the last audit."""
+
+
+class Checks:
+    def __init__(self, world):
+        self._world, self._fail = world, world.scheduler.fail
+        self.watched = []
+        self.accesses = {}
+        """For each, the process that it ends with. A device's copy outlives its process."""
+
+    def watch(self, store):
+        self.watched.append(Watched(store, store.pool._memory.obj, self._world.scheduler.current.process))
+        self._meter_evictions(store.pool)
+
+    def begin(self, access):
+        """This check trusts none of the pool's own books."""
+        end = access.offset + SPACES[access.key[0]].record_bytes
+        for other in self.accesses:
+            overlaps = other.offset < end and access.offset < other.offset + SPACES[other.key[0]].record_bytes
+            shared = not (access.writes or other.writes) and access.key == other.key
+            if other.memory is access.memory and overlaps and not shared:
+                self._fail("two owners", f"{access} began during {other}")
+        self.accesses[access] = None if "copy" in access.who else self._world.scheduler.current.process
+
+    def end(self, access):
+        self.accesses.pop(access, None)
+
+    def lose_process(self, process):
+        self.watched = [watched for watched in self.watched if watched.process is not process]
+        self.accesses = {access: owner for access, owner in self.accesses.items() if owner is not process}
+
+    def after_step(self):
+        for watched in self.watched:
+            lock = watched.store.pool.lock
+            # A pool changes only under its lock, and is whole only while that is free.
+            if lock.releases != watched.releases and lock.owner is None:
+                watched.releases = lock.releases
+                self._audit_owners(watched.store.pool, watched.memory)
+                self._audit_books(watched.store.pool, watched.memory)
+
+    def _audit_owners(self, pool, memory):
+        slots = {slot.offset: slot for slot in pool._pinned.values()}
+        for access in self.accesses:
+            if access.memory is memory:
+                if (slot := slots.get(access.offset)) is None or slot.key != access.key:
+                    self._fail("two owners", f"the pool took back the slot of {access}")
+                elif access.writes and slot.published:
+                    self._fail("two owners", f"the pool published the slot of {access}")
+
+    def _audit_books(self, pool, memory):
+        allocator, index = pool._allocator, pool.index
+        published = {index.row_of(key): key for key in index}
+        end = free_bytes = pinned_bytes = 0
+        for row in allocator.rows_from():
+            offset, size_bytes = allocator.offsets[row], allocator.sizes[row]
+            key, slot = published.pop(row, None), pool._pinned.get(row)
+            if offset != end or allocator.is_hole(row) != (key is None and slot is None):
+                self._fail("accounting", f"the extent at {offset} is misplaced, lost, or both free and used")
+            if slot is not None:
+                pinned_bytes += size_bytes
+                if slot.pins < 1 or slot.offset != offset or key != (slot.key if slot.published else None):
+                    self._fail("accounting", f"the index disagrees with {slot}")
+            elif key is None:
+                free_bytes += size_bytes
+            elif not index._queued[row]:
+                self._fail("accounting", f"the record at {offset} can never be evicted")
+            if key and not memory.closed and not memory.startswith(payload_of(key), offset + HEADER_BYTES):
+                self._fail("wrong byte", f"the published record at {offset} has other bytes")
+            end += size_bytes
+        found = (end, free_bytes, pinned_bytes, 0)
+        if found != (booked := (pool.size_bytes, allocator.free_bytes, pool.pinned_bytes, len(published))):
+            self._fail("accounting", f"size, free, pinned and stray are {found}, but booked as {booked}")
+
+    def _meter_evictions(self, pool):
+        allocate, compact, counts = pool.allocate, pool._compact, self._world.counts
+
+        def metered_allocate(record, **options):
+            used_bytes, slot = pool.used_bytes, allocate(record, **options)
+            evicted_bytes = used_bytes - pool.used_bytes + getattr(slot, "size_bytes", 0)
+            # Its own size, as much again to compact, and each rounded up to whole records.
+            if evicted_bytes > 2 * (record.size_bytes + LARGEST_RECORD_BYTES):
+                self._fail("cost of room", f"{evicted_bytes} bytes were evicted for {record.size_bytes}")
+            counts["bytes allocated"] += getattr(slot, "size_bytes", 0)
+            counts["bytes evicted"] += evicted_bytes
+            return slot
+
+        def counted_compact(*args):
+            counts["compactions"] += (compacted := compact(*args))
+            return compacted
+
+        pool.allocate, pool._compact = metered_allocate, counted_compact

@@ -1,0 +1,134 @@
+"""Removes one rule from the product at a time, to show that the simulation notices."""
+
+from typing import NamedTuple
+
+from kvhal.format import record
+from kvhal.sidecar import session, wire
+from kvhal.store import clock, fetch, leases, local, pool
+from kvhal.tiers import guard
+
+
+class Sabotage(NamedTuple):
+    apply: object
+    scenario: str
+    check: str
+    """The check that must fail."""
+
+
+SABOTAGES = {}
+
+
+def caught_by(scenario, check):
+    def register(function):
+        SABOTAGES[function.__name__] = Sabotage(function, scenario, check)
+
+    return register
+
+
+def _free_slots_of_lost_connections(patch, *, writes):
+    close = session.Session._close
+
+    def hasty_close(self):
+        for lease in self._leases.values():
+            if (lease._on_end is not None) == writes:
+                lease.release()
+        close(self)
+
+    patch.setattr(session.Session, "_close", hasty_close)
+
+
+@caught_by("storm", "two owners")
+def rule_1_lost_connection_ends_a_store(patch):
+    _free_slots_of_lost_connections(patch, writes=True)
+
+
+@caught_by("storm", "two owners")
+def rule_1_lost_connection_ends_a_restore(patch):
+    _free_slots_of_lost_connections(patch, writes=False)
+
+
+@caught_by("storm", "two owners")
+def rule_1_dead_engines_copies_are_not_awaited(patch):
+    patch.setattr(wire, "DEAD_WRITER_S", 0)
+
+
+@caught_by("storm", "two owners")
+def rule_1_timer_ends_a_tiers_read(patch):
+    end = fetch.Fetcher._end
+
+    def hasty_end(self, running, source, failure):
+        end(self, running, source, failure)
+        if failure == "timeout" and running.slot.pins > 1:
+            self._pool.unpin([running.slot])
+
+    patch.setattr(fetch.Fetcher, "_end", hasty_end)
+
+
+@caught_by("storm", "cleared in use")
+def rule_2_close_clears_the_pool_under_its_users(patch):
+    close = local.LocalStore.close
+    patch.setattr(local.LocalStore, "close", lambda self: close(self) or True)
+
+
+@caught_by("storm", "wrong byte")
+def rule_2_unproven_bytes_are_sealed(patch):
+    patch.setattr(leases.LocalLease, "release", lambda self: self.commit() or True)
+
+
+@caught_by("dead_tier", "tiers fail alone")
+def rule_3_tiers_share_a_writer(patch):
+    create = local.LocalStore.__init__
+
+    def create_with_one_writer(self, memory, tiers, *args):
+        tiers[1].writer = tiers[0].writer
+        create(self, memory, tiers, *args)
+
+    patch.setattr(local.LocalStore, "__init__", create_with_one_writer)
+
+
+@caught_by("busy_tier", "one judge of stalls")
+def rule_4_time_in_a_queue_counts(patch):
+    queue = fetch.Fetcher._queue
+
+    def queue_with_deadline(self, queued, level, failure):
+        health = self._queues[level].tier.health
+        call = health.begin("read", [queued.record.key])
+        queue(self, queued, level, failure)
+        self._queues[level].tier.readers.run(lambda: health.end(call, None))
+
+    patch.setattr(fetch.Fetcher, "_queue", queue_with_deadline)
+
+
+@caught_by("mixed_sizes", "cost of room")
+def rule_5_evicts_until_a_hole_fits(patch):
+    def evict_one(self, size_bytes):
+        if (victim := self.index.next_victim(self._pinned)) is not None:
+            self._evict(victim)
+        return victim is not None
+
+    patch.setattr(pool.Pool, "_compact", evict_one)
+
+
+@caught_by("stopped_client", "no client starves")
+def rule_6_a_client_may_hold_everything(patch):
+    patch.setattr(leases.Quota, "allows", lambda *_: True)
+
+
+@caught_by("clock_steps", "order of use")
+def rule_7_order_follows_the_wall_clock(patch):
+    patch.setattr(clock.Clock, "stamp_ns", lambda *_: clock.time.time_ns())
+
+
+@caught_by("storm", "wrong byte")
+def records_are_not_verified(patch):
+    patch.setattr(record, "verify", lambda *_: None)
+
+
+@caught_by("storm", "leak")
+def leases_outlive_their_engine(patch):
+    patch.setattr(wire.Lifeline, "await_peer", lambda _: wire.time.sleep(1e6))
+
+
+@caught_by("storm", "hang")
+def stalls_are_never_judged(patch):
+    patch.setattr(guard.Health, "judge", lambda _: None)

@@ -1,0 +1,263 @@
+"""The scripts of episodes. `storm` mixes every fault. The others each bound, in virtual time, what one costs.
+
+The checks of `checks.py` run after every step of them all.
+"""
+
+from functools import partial
+
+from tests.simulation.faults import FAULTS
+from tests.simulation.hardware import SPACES
+from tests.simulation.patches import preempt_between_lines
+
+KIB = 1024
+RECOVERY_S = 4.0
+"""From the end of the last fault until every tier must hit again."""
+
+
+def storm(world):
+    """Chats in several engines, under a few or all kinds of fault at once."""
+    random, scheduler = world.random, world.scheduler
+    tier_bytes = [random.choice([256, 1024, 4096]) * KIB for _ in range(2)]
+    pool_bytes = random.choice([48, 96, 160, 400]) * KIB
+    world.build(pool_bytes, local=random.randint(0, 1), remote=random.randint(1, 3), tier_bytes=tier_bytes)
+    kinds = random.sample(list(FAULTS), random.choice([3, 6, len(FAULTS)]))
+    fault_odds, pause_s = random.choice([0.0005, 0.001, 0.003]), random.choice([0.02, 0.2])
+    scheduler.preemption_odds = random.choice([0, 0.002])
+    if random.random() < 0.25:
+        preempt_between_lines(scheduler, 0.01)
+    prompts, threads, end_step, end_s = [], [], scheduler.steps + 12_000, world.now_s + 12
+
+    def strike(kind):
+        world.note("strikes")
+        world.counts[f"fault: {kind}"] += 1
+        world.counts[f"fault: {kind}"] -= FAULTS[kind](world) is False
+
+    def maybe_strike():
+        if random.random() < fault_odds:
+            kind = random.choice(kinds)
+            threads.append(scheduler.spawn(world.process, kind, partial(strike, kind), at_once=True))
+
+    world.on_step, requests = maybe_strike, []
+    while scheduler.steps < end_step and world.now_s < end_s:
+        world.sleep(random.expovariate(4 / pause_s))
+        requests = [thread for thread in requests if not (thread.dead or thread.process.dead)]
+        engine = random.choice(world.engines)
+        if not engine.process.dead and sum(thread.process is engine.process for thread in requests) < 4:
+            requests.append(engine.spawn("request", partial(_chat, world, engine, prompts)))
+    world.on_step, scheduler.preemption_odds, world.tiers_stay_broken = None, 0, True
+    world.await_threads(requests, 30 + 4 * world.settings.timeout, "with the tiers still broken, a request")
+    world.tiers_stay_broken = False
+    for medium in world.media:
+        medium.heal()
+    world.await_threads(threads, 60, "a fault's aftermath")
+
+
+def _chat(world, engine, prompts):
+    """One request: a new prompt, an old one, or an old one made longer."""
+    random = world.random
+    if not prompts or random.random() < 0.25:
+        prompt = world.prompt(random.sample(SPACES, random.choice([1, 1, 2])), random.choice([1, 3, 6, 14]))
+    elif len((prompt := random.choice(prompts[-12:])).hashes) < 14 and random.random() < 0.3:
+        prompt = world.prompt(prompt.spaces, 2, prompt.hashes)
+    if prompt not in prompts:
+        prompts.append(prompt)
+    use_id = random.choice([0, random.getrandbits(62)])
+    # A scheduler's look-up may be long out of date when its restore runs.
+    chunks = engine.store and (engine.look_up(prompt) if random.random() < 0.9 else len(prompt.hashes))
+    if chunks and engine.store:
+        engine.restore(prompt.first(chunks), use_id)
+    if engine.store:
+        engine.save(prompt, use_id)
+    if engine.store and random.random() < 0.03:
+        engine.store.flush()
+
+
+def _build_one_kind(world, pool_bytes, **options):
+    local = world.random.randint(0, 1)
+    world.build(pool_bytes, local=local, remote=1 - local, **options)
+    return world.engines[0]
+
+
+def _require_hit(world, engine, prompt, tier, check):
+    chunks = engine.call(engine.look_up, prompt)
+    outcome = engine.call(engine.restore, prompt)
+    whole = chunks == len(prompt.hashes) and outcome.failure is None
+    detail = f"{engine.name} found {chunks} of {len(prompt.hashes)} chunks in {tier}, and got {outcome}"
+    world.require(whole and set(outcome.tiers.values()) == {tier}, check, detail)
+
+
+def _require_round_trip(world, engine, prompt, check):
+    outcome = engine.call(engine.save, prompt)
+    world.require(outcome.failure is None, check, f"{engine.name} could not store: {outcome}")
+    _require_hit(world, engine, prompt, "memory", check)
+
+
+def _planted(world, media, spaces, chunks):
+    prompt = world.prompt(spaces, chunks)
+    for medium in media:
+        medium.plant(prompt.keys)
+    return prompt
+
+
+def dead_tier(world):
+    """Rule 3. A tier that hangs or fails costs 1 s at most, once, and takes nothing from the others."""
+    random, check = world.random, "tiers fail alone"
+    engine = _build_one_kind(world, random.choice([256, 512]) * KIB)
+    dead, living = random.sample(world.media, 2)
+    trouble = (random.choice(["hang", "hang", "fail"]), lambda *_: True)
+    world.scheduler.call_at(world.now_s + random.uniform(0, 0.3), partial(dead.troubles.append, trouble))
+    saved, waits_s = [], []
+    while world.now_s < world.settings.timeout + 2:
+        spaces, began_s = random.sample(SPACES[:3], random.randint(1, 2)), world.now_s
+        if random.random() < 0.5:
+            saved.append(world.prompt(spaces, 3))
+            _require_round_trip(world, engine, saved[-1], check)
+        else:
+            both = dead.troubles and random.random() < 0.5
+            _require_hit(
+                world,
+                engine,
+                _planted(world, world.media if both else [living], spaces, 3),
+                living.name,
+                check,
+            )
+        waits_s.append(world.now_s - began_s)
+        world.sleep(random.uniform(0, 0.02) if world.now_s < 0.4 else random.uniform(0, world.now_s / 4))
+    long_waits_s = [round(wait_s, 2) for wait_s in waits_s if wait_s > 0.05]
+    world.require(sum(long_waits_s) <= 1, check, f"{dead.name} cost requests {long_waits_s} s")
+    world.sleep(0.1)
+    lacking = [key for prompt in saved for key in prompt.keys if key not in living.records]
+    world.require(not lacking, check, f"{living.name} lacks {len(lacking)} records")
+    dead.heal()
+
+
+def busy_tier(world):
+    """Rule 4. Calls wait in a tier's queue for longer than `timeout`, but it works, so nothing is lost."""
+    random, check = world.random, "one judge of stalls"
+    engine = _build_one_kind(world, 1024 * KIB, timeout_s=2.0)
+    busy = random.choice(world.media)
+    busy.troubles.append((random.uniform(0.7, 1.5), lambda call, _: call == "read"))
+    busy.troubles.append((random.uniform(0.1, 0.4), lambda call, _: call in ("write", "contains")))
+    saved, outcomes = world.prompt(SPACES[3:], 24), []
+    transfers = [partial(engine.restore, _planted(world, [busy], SPACES[:1], 8)) for _ in range(3)]
+    transfers.append(partial(engine.save, saved))
+    threads = [engine.spawn("request", lambda run=run: outcomes.append(run())) for run in transfers]
+    world.await_threads(threads, 60, "a request")
+    world.require(not any(outcome.failure for outcome in outcomes), check, outcomes)
+    world.require(engine.call(engine.store.flush), check, "a flush gave up")
+    world.require(all(key in busy.records for key in saved.keys), check, f"{busy.name} lacks records")
+    errors = [watched.store.stats._counts[f"tier_errors.{busy.name}"] for watched in world.checks.watched]
+    world.require(not any(errors), check, f"{busy.name} was blamed for {errors} errors")
+    busy.heal()
+
+
+def mixed_sizes(world):
+    """Rule 5. The oldest records are small and scattered when large ones need room. `Checks` meters it."""
+    engine = _build_one_kind(world, 512 * KIB, tier_bytes=())
+    prompts = [world.prompt(world.random.choices(SPACES[:2], [4, 1]), 1) for _ in range(60)]
+    for prompt in [*prompts, *prompts[::2]]:
+        engine.call(engine.save, prompt)
+    for _ in range(8):
+        _require_round_trip(world, engine, world.prompt([world.random.choice(SPACES[2:])], 1), "cost of room")
+
+
+def stopped_client(world):
+    """Rule 6. An engine stops for good while it holds all that it can get. The others go on as before."""
+    random, check = world.random, "no client starves"
+    world.build(384 * KIB, local=0, remote=2)
+    stopped, other = world.engines
+    prompt, writes = world.prompt(SPACES[:1], 48), random.random() < 0.3
+    if not writes:
+        stopped.call(stopped.save, prompt)
+        stopped.call(stopped.store.flush)
+    stopped.device.late_s = 0.2
+    for _ in range(random.randint(1, 4)):
+        transfer = (
+            partial(stopped.save, world.prompt(SPACES[:1], 48))
+            if writes
+            else partial(stopped.restore, prompt)
+        )
+        stopped.spawn("request", transfer)
+    world.sleep(0.1)
+    world.scheduler.stop(stopped.process)
+    world.require(world.sidecar.store.pool.pinned_bytes, check, "the stopped engine holds nothing")
+    began_s = world.now_s
+    for medium in world.media:
+        _require_round_trip(world, other, world.prompt(SPACES[:2], 3), check)
+        _require_hit(world, other, _planted(world, [medium], SPACES[:2], 16), medium.name, check)
+    world.require(world.now_s - began_s < 1, check, f"the other engine took {world.now_s - began_s:.1f} s")
+    stopped.device.late_s = 0
+    if random.random() < 0.5:
+        world.scheduler.resume(stopped.process)
+    else:
+        world.kill(stopped.process)
+        stopped.start()
+
+
+def clock_steps(world):
+    """Rule 7. Whatever the wall clock does, memory and each tier keep the prompts that were used last."""
+    random, check = world.random, "order of use"
+    engine = _build_one_kind(world, 128 * KIB, tier_bytes=(256 * KIB, 256 * KIB))
+    prompts = []
+    for use_id in range(20):
+        FAULTS["clock steps"](world)
+        prompts.append(world.prompt(SPACES[:1], 4))
+        engine.call(engine.save, prompts[-1], random.choice([0, use_id]))
+        engine.call(engine.store.flush)
+        places = [("memory", set(world.checks.watched[0].store.pool.index), 4)]
+        for name, held, count in places + [(medium.name, medium.records, 8) for medium in world.media]:
+            newest = {key for prompt in prompts[-count:] for key in prompt.keys}
+            world.require(newest == set(held), check, f"{name} does not hold the last {count} prompts")
+
+
+def recover(world):
+    """Ends every episode. With the faults gone, every tier hits again, and closing leaves nothing behind."""
+    world.sleep(RECOVERY_S)
+    _require_no_pins(world)
+    for medium in world.media:
+        medium.size_bytes = 1 << 30  # What another host stamped during a clock step may outrank all else.
+    for engine in world.engines:
+        _require_round_trip(world, engine, prompt := world.prompt(SPACES[:1], 2), "recovery")
+        world.require(engine.call(engine.store.flush), "recovery", "a flush gave up")
+        for medium in world.media:
+            world.require(
+                all(key in medium.records for key in prompt.keys), "recovery", f"{medium.name} is not written"
+            )
+            _require_hit(world, engine, _planted(world, [medium], SPACES[:1], 2), medium.name, "recovery")
+    for engine in world.engines:
+        engine.call(engine.close)
+    world.sleep(1.5)
+    _require_no_pins(world)
+    if world.sidecar is not None:
+        world.require(not world.sidecar.server.connections, "leak", "the sidecar has connections")
+        world.require(not world.sidecar.server.state.engines, "leak", "the sidecar lists engines")
+        world.sidecar.call(world.sidecar.close)
+        world.sleep(0.5)
+    threads = [
+        thread.stack() for process in world.processes if not process.dead for thread in process.threads
+    ]
+    world.require(not threads, "leak", "threads are left:\n" + "\n".join(threads))
+    owners = [process.name for process, _ in world.network.descriptors.values()]
+    world.require(not owners, "leak", f"descriptors are left in {owners}")
+
+
+def _require_no_pins(world):
+    for watched in world.checks.watched:
+        store = watched.store
+        clients = [store._own_client]
+        if world.sidecar is not None and store is world.sidecar.store:
+            clients += [engine.client for engine in world.sidecar.server.state.engines.values()]
+        left = {
+            "pinned bytes": store.pool.pinned_bytes,
+            "bytes charged to clients": sum(abs(client.held_bytes) for client in clients),
+            "backlog": sum(abs(queue.backlog_bytes) for queue in store.queues),
+            "records being filled": len(store._filling),
+            "fetches": len(store._fetcher._running),
+        }
+        world.require(not any(left.values()), "leak", f"{watched.process.name} has {left}")
+
+
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (storm, dead_tier, busy_tier, mixed_sizes, stopped_client, clock_steps)
+}
