@@ -17,16 +17,10 @@ from kvhal import SetupError
 from kvhal.cli import main
 from kvhal.format.space import KeySpace
 from kvhal.sidecar import protocol as p
-<<<<<<< HEAD
 from kvhal.sidecar.connection import Connection
 from kvhal.sidecar.http import StatusServer
 from kvhal.sidecar.wire import LARGEST_MESSAGE_BYTES, ProtocolError, Wire, encode
 from kvhal.store.interface import MOST_RECORDS, Batch
-=======
-from kvhal.sidecar.http import StatusServer
-from kvhal.sidecar.link import Link
-from kvhal.sidecar.wire import ProtocolError, Wire, encode
->>>>>>> 5c5f11b (wip2)
 from tests.engine.rig import WAIT_S, eventually, tokens_of
 
 PROMPT = tokens_of(1, 4)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from kvhal.admin.messages import Await, Clear, Message, Working
+from kvhal.admin.messages import Clear, Message, Working
 from kvhal.sidecar.connection import Connection
 from kvhal.sidecar.server import STOP_S
 from tests.simulation.hardware import CALLS
@@ -203,7 +203,8 @@ def operator_clears(world):
     request = Clear(world.random.sample(["memory", "disk", "remote"], world.random.randint(1, 3)))
     world.note(request)
     with contextlib.suppress(OSError), contextlib.closing(Connection(ADDRESS, 5)) as connection:
-        while isinstance(connection.ask(request, Message), Working):
-            request = Await()
+        connection.send(request)
+        while isinstance(connection.receive(Message), Working):
+            pass
         return True
     return False

@@ -17,7 +17,7 @@ CYCLE = [name for other in list(SCENARIOS)[1:] for name in ("storm", "storm", "s
 
 def episode(scenario, seed, sabotage=None, *, verbose=False):
     """Returns the world as it ended. A `Violation` ends with the command that replays it."""
-    world = World(seed, verbose=verbose)
+    world = World(seed, SABOTAGES[sabotage].faults if sabotage else (), verbose=verbose)
 
     def script():
         SCENARIOS[scenario](world)

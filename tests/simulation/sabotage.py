@@ -13,14 +13,16 @@ class Sabotage(NamedTuple):
     scenario: str
     check: str
     """The check that must fail."""
+    faults: tuple
+    """The only kinds that a storm then uses, so that it finds the defect in a few episodes."""
 
 
 SABOTAGES = {}
 
 
-def caught_by(scenario, check):
+def caught_by(scenario, check, *faults):
     def register(function):
-        SABOTAGES[function.__name__] = Sabotage(function, scenario, check)
+        SABOTAGES[function.__name__] = Sabotage(function, scenario, check, faults)
 
     return register
 
@@ -37,22 +39,22 @@ def _free_slots_of_lost_connections(patch, *, writes):
     patch.setattr(session.Session, "_close", hasty_close)
 
 
-@caught_by("storm", "two owners")
+@caught_by("storm", "two owners", "connection is cut", "copies are late")
 def rule_1_lost_connection_ends_a_store(patch):
     _free_slots_of_lost_connections(patch, writes=True)
 
 
-@caught_by("storm", "two owners")
+@caught_by("storm", "two owners", "connection is cut", "copies are late")
 def rule_1_lost_connection_ends_a_restore(patch):
     _free_slots_of_lost_connections(patch, writes=False)
 
 
-@caught_by("storm", "two owners")
+@caught_by("storm", "two owners", "engine is killed", "copies are late")
 def rule_1_dead_engines_copies_are_not_awaited(patch):
     patch.setattr(wire, "DEAD_WRITER_S", 0)
 
 
-@caught_by("storm", "two owners")
+@caught_by("storm", "two owners", "tier hangs", "tier is slow")
 def rule_1_timer_ends_a_tiers_read(patch):
     end = fetch.Fetcher._end
 
@@ -64,18 +66,18 @@ def rule_1_timer_ends_a_tiers_read(patch):
     patch.setattr(fetch.Fetcher, "_end", hasty_end)
 
 
-@caught_by("storm", "cleared in use")
+@caught_by("storm", "cleared in use", "engine closes", "copies are late")
 def rule_2_close_clears_the_pool_under_its_users(patch):
     close = local.LocalStore.close
     patch.setattr(local.LocalStore, "close", lambda self: close(self) or True)
 
 
-@caught_by("storm", "wrong byte")
+@caught_by("storm", "wrong byte", "copies fail")
 def rule_2_unproven_bytes_are_sealed(patch):
     patch.setattr(leases.LocalLease, "release", lambda self: self.commit() or True)
 
 
-@caught_by("dead_tier", "tiers fail alone")
+@caught_by("dead_tier", "hang")
 def rule_3_tiers_share_a_writer(patch):
     create = local.LocalStore.__init__
 
@@ -119,16 +121,16 @@ def rule_7_order_follows_the_wall_clock(patch):
     patch.setattr(clock.Clock, "stamp_ns", lambda *_: clock.time.time_ns())
 
 
-@caught_by("storm", "wrong byte")
+@caught_by("storm", "wrong byte", "tier corrupts")
 def records_are_not_verified(patch):
     patch.setattr(record, "verify", lambda *_: None)
 
 
-@caught_by("storm", "leak")
+@caught_by("storm", "leak", "engine is killed")
 def leases_outlive_their_engine(patch):
     patch.setattr(wire.Lifeline, "await_peer", lambda _: wire.time.sleep(1e6))
 
 
-@caught_by("storm", "hang")
+@caught_by("storm", "hang", "tier hangs")
 def stalls_are_never_judged(patch):
     patch.setattr(guard.Health, "judge", lambda _: None)

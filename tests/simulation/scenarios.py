@@ -20,7 +20,7 @@ def storm(world):
     tier_bytes = [random.choice([256, 1024, 4096]) * KIB for _ in range(2)]
     pool_bytes = random.choice([48, 96, 160, 400]) * KIB
     world.build(pool_bytes, local=random.randint(0, 1), remote=random.randint(1, 3), tier_bytes=tier_bytes)
-    kinds = random.sample(list(FAULTS), random.choice([3, 6, len(FAULTS)]))
+    kinds = world.faults or random.sample(list(FAULTS), random.choice([3, 6, len(FAULTS)]))
     fault_odds, pause_s = random.choice([0.0005, 0.001, 0.003]), random.choice([0.02, 0.2])
     scheduler.preemption_odds = random.choice([0, 0.002])
     if random.random() < 0.25:

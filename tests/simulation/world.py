@@ -36,7 +36,8 @@ class Prompt(NamedTuple):
 
 
 class World:
-    def __init__(self, seed, *, verbose=False):
+    def __init__(self, seed, faults=(), *, verbose=False):
+        self.faults = faults
         self.scheduler = Scheduler(seed)
         self.random, self.sleep = self.scheduler.random, self.scheduler.sleep
         self.network = Network(self.scheduler)
