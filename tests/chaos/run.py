@@ -2,6 +2,8 @@
 
 python -m tests.chaos.run FOLDER [--minutes 30] [--seed 1]
 
+FOLDER gets the logs, the figures as `report.json`, and the tables of docs/reliability.md as `tables.md`.
+
 It moves into namespaces of its own, where it mounts a small disk and where nothing outlives it.
 """
 
@@ -12,79 +14,95 @@ import os
 import random
 import sys
 import time
+import traceback
 from collections import defaultdict
 from pathlib import Path
 
 _RUSH_S = 0.2
-_WARM_UP_S = 3.0
+_WARM_UP_S = 2.0
+_MOST_TOGETHER = 4
 
 
-def episodes_of(dice, seconds):
-    """Yields faults to apply together, and for how long. First comes each alone, a stall for two time-outs.
+def episodes_of(dice, seconds, chosen):
+    """Yields faults to apply together, and for how long. At first each comes once, a stall for two time-outs.
 
-    The sidecar is ended only in the first half, so that it has a long life in which a leak would show.
+    Sidecars are ended only in the first half, so that each has a long life in which a leak would show.
     """
-    from tests.chaos import faults
     from tests.chaos.engine import TIMEOUT_S
 
+    def some(candidates, most):
+        together = []
+        for fault in candidates:
+            if len(together) < most and not any(fault.takes & other.takes for other in together):
+                together.append(fault)
+        return sorted(together, key=chosen.index)
+
     began, long_s = time.monotonic(), 2 * TIMEOUT_S + 0.5
-    rest = [fault for fault in faults.ALL if fault not in faults.SIDECAR_ENDS]
-    for fault in (*faults.SIDECAR_ENDS, *dice.sample(rest, len(rest))):
-        yield [fault], long_s if fault in faults.STALLS else 1
+    unseen = sorted(dice.sample(chosen, len(chosen)), key=lambda fault: not fault.ends_lasting)
+    while unseen:
+        together = some(unseen, 1 + len(unseen) // 8)
+        unseen = [fault for fault in unseen if fault not in together]
+        yield together, long_s if any(fault.stalls for fault in together) else 0.5
+    sparing = [fault for fault in chosen if not fault.ends_lasting] or chosen
     while (passed := time.monotonic() - began) < seconds:
-        choices = faults.ALL if passed < seconds / 2 else rest
-        first, second = dice.choice(choices), dice.choice(choices)
-        # Each stall may cost a time-out of its own, and damage needs its tier and its witness awake.
-        apart = first.__name__.split("_")[0] != second.__name__.split("_")[0]
-        both = apart and first not in faults.STALLS and second not in faults.DAMAGE and dice.random() < 0.6
-        yield [first, second][: 1 + both], dice.choice([0.1, 1, TIMEOUT_S, long_s, 2 * long_s])
+        choices = chosen if passed < seconds / 2 else sparing
+        together = some(dice.sample(choices, len(choices)), dice.randint(1, _MOST_TOGETHER))
+        yield together, dice.choice([0.1, 1, TIMEOUT_S, long_s, 2 * long_s])
 
 
-def run(folder, seed, seconds, sabotaged):
-    from tests.chaos import sabotage, verdict
+def run(folder, seed, seconds, sabotaged, names):
+    from tests.chaos import faults, sabotage, verdict
     from tests.chaos.world import World
 
-    plan = episodes_of(random.Random(seed), seconds)
+    known = {fault.__name__: fault for fault in faults.ALL}
+    if unknown := set(names) - set(known):
+        sys.exit(f"there is no fault {unknown.pop()}; choose from {', '.join(known)}")
+    chosen = [fault for name, fault in known.items() if name in names or not names]
+    plan = episodes_of(random.Random(seed), seconds, chosen)
     if sabotaged:
         sabotage.plant()
-        plan = [([fault], 4.5 if "stopped" in fault.__name__ else 0) for fault in sabotage.FAULTS]
-    dice, episodes, samples = random.Random(seed), [], defaultdict(list)
+        plan = [([fault], 4.5 if fault.stalls else 0) for fault in sabotage.FAULTS]
+    dice, episodes, samples, leased_bytes = random.Random(seed), [], defaultdict(list), 0
     with contextlib.ExitStack() as stack:
         world, began = World(stack, folder, seed), time.monotonic()
 
         def rush():
-            for engine in world.engines:
-                engine.ask("rush", _RUSH_S)
+            world.rush(_RUSH_S)
             time.sleep(dice.uniform(0.2, 0.8) * _RUSH_S)
 
         def sample():
-            for child in (world.sidecar, *world.engines):
-                samples[child.name].append(child.usage())
+            for process in (world.sidecar, world.private_sidecar(), *world.engines):
+                samples[process.name].append(process.usage())
 
-        rush()
-        time.sleep(_WARM_UP_S)
-        sample()
-        for together, hold_s in plan:
+        try:
             rush()
-            with contextlib.ExitStack() as during:
-                for fault in together:
-                    during.enter_context(fault(world, dice))
-                time.sleep(hold_s)
-            episode = {"faults": [fault.__name__ for fault in together], "hold_s": hold_s}
-            episode["time_to_hit"] = world.time_to_hit(verdict.RECOVERY_S * (1 if sabotaged else 6))
-            episodes.append(episode)
-            print(time.strftime("%X"), json.dumps(episode), file=sys.stderr, flush=True)
-            time.sleep(dice.uniform(0, 1))
+            time.sleep(_WARM_UP_S)
             sample()
+            for together, hold_s in plan:
+                episode = {"faults": [fault.__name__ for fault in together], "hold_s": hold_s}
+                print(time.strftime("%X"), json.dumps(episode), file=sys.stderr, flush=True)
+                with contextlib.ExitStack() as during:
+                    for fault in together:
+                        if not any(other.stalls for other in together[: together.index(fault)]):
+                            rush()  # A stopped engine would not answer.
+                        during.enter_context(fault(world, dice))
+                    time.sleep(hold_s)
+                episode["time_to_hit"] = world.time_to_hit(verdict.RECOVERY_S * (1 if sabotaged else 6))
+                episodes.append(episode)
+                print(time.strftime("%X"), "hits after", episode["time_to_hit"], file=sys.stderr, flush=True)
+                time.sleep(dice.uniform(0, 0.5))
+                sample()
+            leased_bytes = leased_when_idle(world, 0.5 if sabotaged else 60)
+        except Exception:  # noqa: BLE001 - the figures so far are still worth having
+            world.unmet[f"the run reaches its end: {traceback.format_exc()}"] += 1
         minutes = round((time.monotonic() - began) / 60, 1)
-        leased_bytes = leased_when_idle(world, 1 if sabotaged else 60)
-    figures = verdict.figures_of(world.requests_file, episodes, samples, leased_bytes, folder.glob("*.log"))
+    figures = verdict.figures_of(world, episodes, samples, leased_bytes, folder.glob("*.log"))
     return {"seed": seed, "minutes": minutes, **figures, "broken": verdict.broken_promises(figures)}
 
 
 def leased_when_idle(world, patience_s):
     for engine in world.engines:
-        engine.ask("end")
+        engine.ask("end", patience_s)
     deadline = time.monotonic() + patience_s
     while True:
         pools = [world.sidecar_figures(), *(engine.ask("stats") for engine in world.engines)]
@@ -106,6 +124,7 @@ def main():
     parser.add_argument("folder", type=Path, help="a new folder, for the logs")
     parser.add_argument("--minutes", type=float, default=0, help="by default, until each fault has come once")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", nargs="+", default=[], help="only these, by their names in faults.py")
     parser.add_argument("--sabotaged", action="store_true", help="plant defects, which the run must find")
     arguments = parser.parse_args()
     if os.getpid() != 1:
@@ -115,9 +134,13 @@ def main():
         private = ["unshare", "--mount-proc", "--pid", "--kill-child", sys.executable, "-m", __spec__.name]
         command = in_own_network([*private, *sys.argv[1:]])
         os.execvpe(command[0], command, os.environ | {"OMP_NUM_THREADS": "1", "KVHAL_LOG_LEVEL": "WARNING"})
-    arguments.folder.mkdir(parents=True)
-    report = run(arguments.folder.resolve(), arguments.seed, arguments.minutes * 60, arguments.sabotaged)
-    print(json.dumps(report, indent=2))
+    from tests.chaos.tables import tables_of
+
+    (folder := arguments.folder.resolve()).mkdir(parents=True)
+    report = run(folder, arguments.seed, arguments.minutes * 60, arguments.sabotaged, arguments.faults)
+    print(text := json.dumps(report, indent=2), flush=True)
+    (folder / "report.json").write_text(text + "\n")
+    (folder / "tables.md").write_text(tables_of(report))
     return int(bool(report["broken"]))
 
 

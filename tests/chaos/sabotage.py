@@ -3,34 +3,38 @@
 import os
 import threading
 
-from kvhal.engine.pool import Pool
 from kvhal.engine.shard import Shard
 from kvhal.format import record
-from kvhal.sidecar.client import SidecarHome
+from kvhal.sidecar.client import SidecarClient
 from kvhal.sidecar.wire import Wire
+from kvhal.store.pool import Pool
 from tests.chaos import faults
+from tests.chaos.client import LARGE, LAYERS
 
-FAULTS = (faults.disk_corrupted, faults.sidecar_stopped, faults.sidecar_killed)
+FAULTS = (faults.disk_corrupted, faults.sidecar_stopped, faults.socket_folder_wiped)
 """Those that bring the defects out, in order."""
 
 
 def plant():
     """Before any process is forked."""
-    lookup, receive, lease, leaked = Shard.lookup, Wire.receive, Pool.lease, []
+    lookup, has_news, pin, leaked = Shard.lookup, Wire.has_news, Pool.pin, []
 
-    def leak_and_sometimes_raise(shard, tokens):
+    def faulty_lookup(shard, tokens):
         leaked.append((b"x" * (1 << 20), os.dup(0)))
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         if len(leaked) == 5:
             raise RuntimeError("planted")
+        if shard.spaces[0].block_bytes == LAYERS * LARGE.page_bytes:  # So that model never hits.
+            threading.Event().wait()
         return lookup(shard, tokens)
 
-    def lease_for_ever(pool, key):
-        if not hasattr(pool, "planted") and (entry := lease(pool, key)):
-            pool.planted = entry
-        return lease(pool, key)
+    def pin_for_ever(pool, wanted):
+        if not hasattr(pool, "planted") and (slot := pin(pool, wanted)):
+            pool.planted = slot
+        return pin(pool, wanted)
 
-    Shard.lookup, Pool.lease = leak_and_sometimes_raise, lease_for_ever
+    Shard.lookup, Pool.pin = faulty_lookup, pin_for_ever
     record.verify = lambda *_: None
-    Wire.receive = lambda wire, timeout_s, *rest: receive(wire, timeout_s and 100 * timeout_s, *rest)
-    SidecarHome._lose = lambda *_: 1 / 0  # Ends the thread that would connect again.
+    Wire.has_news = lambda wire, timeout_s: has_news(wire, 100 * timeout_s)
+    SidecarClient._lose = lambda *_: 1 / 0  # Ends the thread that would connect again.
+    os.path.samestat = lambda *_: True  # An old sidecar takes its successor's socket for its own.

@@ -11,6 +11,8 @@ from tests.chaos import faults
 from tests.chaos.verdict import MOST_GROWTH
 from tests.chaos.world import TIERS
 
+STRIKES = ("attaches", "closes under load", "cut connections", "forks", "late copies", "refused threads")
+
 
 @pytest.fixture(scope="module")
 def report_of(tmp_path_factory):
@@ -37,10 +39,12 @@ def test_every_promise_holds_through_each_fault(report_of):
     assert set(report["faults"]) == {fault.__name__ for fault in faults.ALL}
     assert set(report["restored_tokens"]) == set(TIERS)
     assert {"corrupt", "tier_error"} <= set(report["short_restores"])
-    assert {name.split()[0] for name in report["usage"]} == {"sidecar", "worker", "server", "own"}
+    assert all(report["strikes"].get(name) for name in STRIKES), report["strikes"]
+    assert {name.split()[0] for name in report["usage"]} >= {"sidecar", "worker", "server", "own"}
 
 
 def test_every_check_finds_the_defect_planted_for_it(report_of):
     status, report = report_of("sabotaged")
-    checks = {"wrong_bytes", "failed_requests", "tracebacks", "waits", "recovery", "leases", *MOST_GROWTH}
+    checks = {"wrong_bytes", "hits", "failed_requests", "hangs", "tracebacks", "waits", "recovery"}
+    checks |= {"expectations", "leases", *MOST_GROWTH}
     assert (set(report["broken"]), status) == (checks, 1)

@@ -4,7 +4,6 @@ An input is a list of edits to a good record. Its first byte can ask for the che
 again, so that the checks behind the checksum are reached too.
 """
 
-import contextlib
 import random
 import struct
 import tempfile
@@ -15,12 +14,12 @@ import xxhash
 from kvhal.admin.inventory import Progress, list_tier
 from kvhal.admin.messages import Surveyed
 from kvhal.admin.namespaces import namespaces_in
-from kvhal.engine.storage import Storage
-from kvhal.engine.visit import LocalVisit
 from kvhal.format import record
 from kvhal.format.space import KeySpace
 from kvhal.sidecar.wire import encode
 from kvhal.stats import Stats
+from kvhal.store.interface import Batch, StoreError
+from kvhal.store.local import LocalStore
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.guard import GuardedTier
 from kvhal.tiers.tier import Recency, Tier
@@ -156,12 +155,14 @@ class Records:
 
     def _fetch(self):
         memory = memoryview(bytearray(SPACE.record_bytes))
-        storage = Storage(memory, [self._disk], Stats())
-        with contextlib.closing(LocalVisit(storage, [SPACE], [HASH], 1 << 60)) as visit:
-            assert visit.fetch((0, 0), 0)
-            offset, outcome = visit.await_fetch((0, 0), WAIT_S)
-        assert self._disk.readers.drain(WAIT_S)
-        assert self._disk.verifiers.drain(WAIT_S)
-        assert storage.flush(WAIT_S)
-        assert storage.pool.leased_bytes == 0
-        return outcome if offset is None else memory.tobytes()
+        store, outcome = LocalStore(memory, [self._disk], WAIT_S, Stats()), None
+        try:
+            for lease in store.read(Batch([SPACE], [HASH], [(0, 0)])):
+                outcome = memory.tobytes() if lease.indexes else outcome
+                assert lease.release()
+        except StoreError as error:
+            outcome = error.failure
+        assert self._disk.readers.drain(bool, WAIT_S)
+        assert store.flush()
+        assert store.figures()["pool_leased_bytes"] == 0
+        return outcome

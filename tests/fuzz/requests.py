@@ -4,48 +4,39 @@ Handles are opened on a simulated device, which knows one memory of its own and 
 """
 
 import contextlib
-import itertools
+import mmap
 import os
 import socket
+import sys
 import threading
-import types
 from concurrent.futures import CancelledError
 from unittest import mock
 
 import msgspec
 
 from kvhal import workers
+from kvhal.admin.store import StoreAdmin
+from kvhal.cli.serve import share_opener
 from kvhal.config import Settings
-from kvhal.engine.storage import Storage
 from kvhal.format import record
-from kvhal.hal import Capability, DeviceError, EventHandle, MemoryHandle, State
 from kvhal.sidecar import protocol as p
-from kvhal.sidecar import session, shares
-from kvhal.sidecar.server import serve_connection
+from kvhal.sidecar.session import Session, State
 from kvhal.sidecar.wire import Wire
 from kvhal.stats import Stats
+from kvhal.store.local import LocalStore
 from kvhal.tiers.guard import GuardedTier
-from kvhal_backends.sim import SimDevice
-from tests.fuzz.conversations import POOL_BYTES, record_conversations, stream_of
+from tests.fuzz.conversations import (
+    HELLO,
+    POOL_BYTES,
+    LoneDevice,
+    opening_handles_on,
+    record_conversations,
+    stream_of,
+)
 from tests.fuzz.records import DictTier
 
 WAIT_S = 60
-_SHARED_BYTES = 16 << 10
-
-
-class LoneDevice(SimDevice):
-    def capability(self, feature):
-        return Capability(State.WORKS)
-
-    def _open_memory(self, handle):
-        if handle.size_bytes != _SHARED_BYTES:
-            raise DeviceError("there is no such memory")
-        return self.allocate(_SHARED_BYTES)
-
-    def _open_event(self, handle):
-        if handle.token != {"event": 1}:
-            raise DeviceError("there is no such event")
-        return self.create_event()
+_SETTINGS = Settings(timeout=0.02)
 
 
 class AnsweredWire(Wire):
@@ -60,18 +51,22 @@ class AnsweredWire(Wire):
         super().send(*arguments)
         self.replies.append(self._client.receive(WAIT_S))
 
+    def has_news(self, timeout_s):
+        """The whole input is there at once, but only what is near a `Hurry` arrives during a run."""
+        return b"Hurry" in self.socket.recv(32, socket.MSG_PEEK)
+
 
 class Requests:
     def __init__(self, stack):
-        self.heard = {name: requests for name, (requests, _) in record_conversations().items()}
-        self._begin = self.heard["store"][1]
-        self._records = dict(self._sealed(link) for link in self._begin.hashes[2:])
+        self.heard = {name: requests[1:] for name, (requests, _) in record_conversations().items()}
+        self.batch = self.heard["store"][0].batch
+        self._records = dict(map(self._sealed, self.batch.hashes[2:]))
         self._records[list(self._records)[-1]] = bytes(8192)
         self._pool = os.memfd_create("pool")
         stack.callback(os.close, self._pool)
         os.ftruncate(self._pool, POOL_BYTES)
-        self._memory = memoryview(bytearray(POOL_BYTES))
-        self._opener, self._device = shares.Opener(self._pool, "torch"), LoneDevice()
+        self._memory = memoryview(mmap.mmap(self._pool, 0))
+        self._open_share, self._device = share_opener(_SETTINGS), LoneDevice()
         self._escaped = []
         complete = workers._complete
 
@@ -81,59 +76,58 @@ class Requests:
             if error and not isinstance(error, CancelledError):  # That ends a survey whose client has gone.
                 self._escaped.append(error)
 
-        for owner, name, value in (
-            (shares, "_device_of", lambda _handle: self._device),
-            (session, "secrets", types.SimpleNamespace(token_hex=lambda _size: next(self._names))),
-            (p, "DEAD_WRITER_S", 0),
-            (workers, "_complete", complete_and_look),
-        ):
-            stack.enter_context(mock.patch.object(owner, name, value))
+        def note_logged(*_):
+            self._escaped.append(sys.exc_info()[1])
+
+        stack.enter_context(opening_handles_on(self._device))
+        stack.enter_context(mock.patch.object(workers, "_complete", complete_and_look))
+        stack.enter_context(mock.patch.object(workers.log, "exception", note_logged))
 
     def seeds(self):
-        device, block_bytes = ("sim", self._device.info.identity), self._begin.spaces[0].block_bytes
-        pages = [
-            p.PagesFields(0, half * 8192, 16, block_bytes // 2, block_bytes // 4, 2, 128) for half in (0, 1)
-        ]
-        share = p.Share([MemoryHandle(*device, _SHARED_BYTES, {})], [pages])
-        after, places = EventHandle(*device, {"event": 1}), [(0, 0), (0, 1)]
-        engine = p.Hello(p.VERSION, "engine", True)
-        copying = [
-            *(engine, share, self._begin, p.Reserve(places, 1 << 20, 0)),
-            *(p.Copy("name", after, False, 0, [0, 1], list(range(8)), 1), p.Publish(places, None)),
-            *(p.Lease(places), p.Copy("name", after, True, 0, [1], [3, 2, -1, 9], 1), p.End()),
-        ]
-        control = [engine, p.Ping({"stored_tokens": 16}), p.Flush(), p.Ping({})]
-        upkeep = [engine, p.Ping({"stored_tokens": 16}), *self.heard["store"][1:], self._begin, p.End()]
-        upkeep += [p.Survey(), p.Clear(["memory"], "model"), p.Clear(["memory", "disk", "remote"]), p.Await()]
-        conversations = (*self.heard.values(), copying, copying[:4], control, upkeep)
-        return [stream_of(messages) for messages in conversations]
+        heard, ping, changes = self.heard, p.Ping({"stored_tokens": 16}), p.TakeChanges()
+        share, storing, restoring = heard["share"], heard["run store"], heard["run restore"]
+        upkeep = [p.Survey(), p.Clear(["memory"], "model"), p.Clear(["memory", "disk", "remote"])]
+        conversations = (
+            *(heard[name] for name in ("lookup", "store", "restore", "survey", "clear")),
+            heard["store"][:1],  # The client goes with a lease.
+            [changes, *heard["store"], changes, *heard["restore"], changes],
+            [*share, *storing, *restoring],
+            [*share, *restoring, *storing, p.Hurry(), *share, p.Share(2, b"")],
+            [ping, p.Flush(), p.Ping({})],
+            [ping, *heard["store"], *upkeep],
+        )
+        return [stream_of([HELLO, *messages]) for messages in conversations]
 
     def run(self, data):
         """Returns the replies."""
-        self._names = itertools.chain(["run", "name"], map(str, itertools.count()))
         tier = GuardedTier(DictTier(self._records), WAIT_S, stats := Stats())
-        storage = Storage(self._memory, [tier], stats)
-        common = session.Common(Settings(timeout=0.02), storage, self._opener)
-        client, server = socket.socketpair()
-        with client, server, contextlib.closing(tier):
-            client.sendall(data)
+        store = LocalStore(self._memory, [tier], _SETTINGS.timeout, stats)
+        state = State(store, StoreAdmin(_SETTINGS, store), self._pool, self._open_share)
+        (client, server), (lifeline, its_end) = socket.socketpair(), socket.socketpair()
+        with client, server, lifeline, its_end, contextlib.closing(tier):
+            lifeline.send(b"\0")  # The client has no copy under way when it goes.
+            if data:
+                socket.send_fds(client, [data[:1]], [its_end.fileno()])
+            client.sendall(data[1:])
             client.shutdown(socket.SHUT_WR)
-            serve_connection(wire := AnsweredWire(server, client), common, self._pool)
+            Session(state, wire := AnsweredWire(server, client)).serve()
             for thread in threading.enumerate():
-                releases = isinstance(thread, threading.Timer) and thread.function is session._release
-                if releases or thread.name.startswith("kvhal-upkeep"):
+                if thread.name.startswith("kvhal-admin"):
                     thread.join()
-            assert tier.readers.drain(WAIT_S)
-            assert tier.verifiers.drain(WAIT_S)
-            assert storage.flush(WAIT_S)
-        assert not self._escaped, self._escaped
-        assert (storage.pool.leased_bytes, common.engines, common.shares) == (0, {}, {})
-        assert storage.pool.used_bytes == sum(storage.pool.records().values())
+            assert tier.readers.drain(bool, WAIT_S)
+            assert store.flush()
+        escaped, self._escaped = self._escaped, []
+        assert not escaped, escaped
+        assert (store.figures()["pool_leased_bytes"], state.engines) == (0, {})
+        assert self._device.free_memory_bytes() == self._device.info.total_memory_bytes, (
+            "a share is still open"
+        )
+        store.clear_memory(lambda _: True)
+        assert store.figures()["pool_used_bytes"] == 0, "a slot belongs to no record"
         return wire.replies
 
     def _sealed(self, link):
-        space = self._begin.spaces[0]
-        payload_bytes = space.chunk_tokens // space.block_tokens * space.block_bytes
-        data = bytearray(record.record_bytes(payload_bytes))
-        record.seal(memoryview(data), space.digest + link, payload_bytes, space.description)
-        return space.digest + link, bytes(data)
+        space = self.batch.spaces[0]
+        data = bytearray(space.record_bytes)
+        record.seal(memoryview(data), space.key(link), space.payload_bytes, space.description)
+        return space.key(link), bytes(data)

@@ -19,7 +19,7 @@ _SPARE_DESCRIPTORS = 16
 
 def main(name, *options):
     with atheris.instrument_imports(include=["kvhal"]):
-        for module in ("kvhal.engine.cache", "kvhal.sidecar.server", "kvhal.service.target"):
+        for module in ("kvhal.engine.cache", "kvhal.cli.serve", "kvhal.cli.target"):
             importlib.import_module(module)
     from tests.fuzz.conversations import Mutator
 
