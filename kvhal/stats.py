@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -39,6 +40,10 @@ TIMINGS = {
     "store_seconds": "Time for one rank to store one step's chunks",
 }
 """Histograms, which only the vLLM connector keeps."""
+
+
+def by_label(figures: Mapping[str, int], name: str) -> dict[str, int]:
+    return {full.partition(".")[2]: count for full, count in figures.items() if full.startswith(f"{name}.")}
 
 
 class Stats:

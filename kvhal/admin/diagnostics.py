@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kvhal.admin.messages import Surveyed
+from kvhal.stats import by_label
 
 
 class Diagnosis(NamedTuple):
@@ -27,10 +28,6 @@ _COUNTED = {
     "unwritten_records": "Records that a full, slow or failing {label} tier did not get: {count:,}.",
     "tier_errors": "Operations on the {label} tier that failed or timed out: {count:,}.",
 }
-
-
-def by_label(figures: Mapping[str, int], name: str) -> dict[str, int]:
-    return {full.partition(".")[2]: count for full, count in figures.items() if full.startswith(f"{name}.")}
 
 
 def hit_rates(figures: Mapping[str, int]) -> dict[str, float] | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.text import Text
 
 from kvhal.bench import plot
-from kvhal.cli.terminal import print_report, whole_number
+from kvhal.cli.terminal import flag, print_report, whole_number
 from kvhal.config import values
 
 SUBJECTS = {
@@ -21,7 +21,7 @@ SUBJECTS = {
     "sparse": "measure what sparse attention costs in quality, and gains in decode speed",
 }
 
-count = whole_number(1, 1024)
+count, size = whole_number(1, 1024), flag(values.size)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +44,3 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         plot.draw(arguments.plot, *arguments.subject.chart(report))
     return 1 if report.failures else 0
-
-
-def size(text: str) -> int:
-    try:
-        return values.size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size: {error}") from None

@@ -51,7 +51,7 @@ def measure(arguments: argparse.Namespace) -> Report:
 def view(report: Report) -> View:
     if not report.results:
         return
-    yield one_line(report.model)
+    yield report.model
     yield f"time to first token in ms; median (lowest-highest) of {report.rounds} rounds"
     table = Table("restored tokens", "first token", "ms")
     for result in report.results:

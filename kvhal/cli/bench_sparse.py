@@ -104,7 +104,7 @@ def view(report: Report) -> View:
         for name in (DENSE, SHIPPED):
             table.add_row(name, f"{speed.attention_ms[name]:.1f}", f"{speed.tokens_per_s[name]:.1f}")
         yield table
-        yield f"Attention is {speed.attention_speedup:.2f} times as speed_policy; median (lowest-highest)."
+        yield f"Attention is {speed.attention_speedup:.2f} times as fast; median (lowest-highest)."
         yield (
             f"The codes take {speed.code_share:.1%} of the KV's memory, and the step that makes them "
             f"{speed.first_step_ms:.0f} ms."

@@ -5,20 +5,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-import msgspec
-
 from kvhal.admin.messages import Level, Surveyed, TierCleared, TierState, sendable
 from kvhal.admin.namespaces import of_model
 from kvhal.cli.target import SIDECAR
-from kvhal.cli.tier_commands import (
-    add_common_arguments,
-    count_of,
-    open_console,
-    open_target,
-    plain,
-    settings_from,
-    table,
-)
+from kvhal.cli.terminal import View, count_of, open_console, plain, print_report, table
+from kvhal.cli.tier_commands import add_common_arguments, open_target, settings_from
 from kvhal.errors import SetupError
 from kvhal.format.space import LONGEST_NAME
 
@@ -63,10 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_target(settings) as target:
         cleared = target.clear(levels, model)
     notes = list(_out_of_reach(survey, chosen, held))
-    if arguments.json:
-        print(msgspec.json.encode({"tiers": cleared, "not_reached": notes}).decode())
-    else:
-        _show(cleared, notes)
+    print_report({"tiers": cleared, "not_reached": notes}, _view(cleared, notes), as_json=arguments.json)
     return int(any(tier.problem for tier in cleared))
 
 
@@ -127,19 +115,14 @@ def _out_of_reach(
     yield "A running engine keeps its own prefix cache on the device until it is reset or restarted."
 
 
-def _show(cleared: Sequence[TierCleared], notes: Sequence[str]) -> None:
-    console = open_console()
+def _view(cleared: Sequence[TierCleared], notes: Sequence[str]) -> View:
     rows = (
         (tier.name, "NOT cleared" if tier.problem else "cleared", _number(tier.deleted_records), tier.place)
         for tier in cleared
     )
-    console.print(table(("tier", "result", "deleted", "where"), rows))
-    for tier in cleared:
-        if tier.problem:
-            console.print(plain(f"Problem with {tier.name}: {tier.problem}"))
-    console.print("\nNot reached:")
-    for note in notes:
-        console.print(plain(f"- {note}"))
+    yield table(("tier", "result", "deleted", "where"), rows)
+    yield from (f"Problem with {tier.name}: {tier.problem}" for tier in cleared if tier.problem)
+    yield from ("", "Not reached:", *(f"- {note}" for note in notes))
 
 
 def _number(count: int | None) -> str:

@@ -10,10 +10,8 @@ from importlib import resources
 from importlib.metadata import entry_points
 
 import yaml
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
+from kvhal.cli.terminal import print_report, table
 from kvhal.config import Settings, values
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.settings import READERS, Resolved, resolve
@@ -83,18 +81,15 @@ def _check_plugins(resolved: Resolved) -> None:
 
 
 def _print_table(settings: Settings, sources: Mapping[str, str], notes: list[str]) -> None:
-    columns = (Column(title, overflow="fold") for title in ("Setting", "Value", "From"))
-    table = Table(*columns, box=None, pad_edge=False)
+    shown_settings = table(("Setting", "Value", "From"), [])
     for key in READERS:
         value = _as_typed(key, getattr(settings, key))
         words = ", ".join(value) if isinstance(value, list) else value
         if key.endswith("_size") and value:
             words = values.format_size(getattr(settings, key))
         cells = key, words or _UNSET.get(key, "none"), sources.get(key, "default")
-        table.add_row(*(Text(_for_output(cell)) for cell in cells), style=None if key in sources else "dim")
-    Console(width=None if sys.stdout.isatty() else _UNWRAPPED).print(table)
-    for note in notes:
-        print(_for_output(f"Note: {note}"))
+        shown_settings.add_row(*map(printable, cells), style=None if key in sources else "dim")
+    print_report(None, [shown_settings, *(printable(f"Note: {note}") for note in notes)], as_json=False)
 
 
 def _print_json(settings: Settings, sources: Mapping[str, str], notes: list[str]) -> None:
@@ -137,8 +132,3 @@ def _as_typed(key: str, value: object) -> str | list[str] | None:
 
 def _comment(text: str) -> str:
     return f"# {printable(text).encode('ascii', 'backslashreplace').decode()}"
-
-
-def _for_output(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

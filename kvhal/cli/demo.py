@@ -10,10 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
+from kvhal.cli.terminal import View, open_console, print_report
 from kvhal.config import load_settings
 from kvhal.errors import SetupError
 
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     engine = next((name for name in wanted if importlib.util.find_spec(name)), None)
     if engine is None:
         raise SetupError(f"the demo needs {' or '.join(wanted)}; install one, or kvhal with its [demo] extra")
-    progress = Console(stderr=True, markup=False, highlight=False)
+    progress = open_console(stderr=True)
     with tempfile.TemporaryDirectory(prefix="kvhal-demo-") as folder:
         progress.print(f"1/2 {engine} loads {arguments.model} and reads {arguments.tokens} tokens cold ...")
         cold = _run_process(engine, arguments, Path(folder))
@@ -60,10 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         "restored_answer": warm["answer"],
         "answers_match": cold["answer_ids"] == warm["answer_ids"],
     }
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _show(report)
+    print_report(report, _view(report), as_json=arguments.json, indent=2)
     return 0 if report["answers_match"] and report["restored_tokens"] and not cold["restored_tokens"] else 1
 
 
@@ -93,7 +89,7 @@ def _run_process(engine: str, arguments: argparse.Namespace, folder: Path) -> An
     return outcome
 
 
-def _show(report: dict[str, Any]) -> None:
+def _view(report: dict[str, Any]) -> View:
     speed_up = report["cold_seconds"] / report["restored_seconds"]
     rows = {
         "Model": f"{report['model']}, under {report['engine']}",
@@ -107,5 +103,5 @@ def _show(report: dict[str, Any]) -> None:
     }
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for name, value in rows.items():
-        table.add_row(name, Text(value))
-    Console().print(table)
+        table.add_row(name, value)
+    yield table

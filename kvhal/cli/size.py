@@ -98,10 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
         return _Bytes(per_rank, per_rank * tp, per_rank * tp // model.replicas)
 
     stored, restored = on_ranks(prompt.stored_bytes), on_ranks(prompt.restored_bytes)
-    # Without a sidecar every rank keeps, and fetches, a copy of its own.
-    in_memory, fetched = (one.one_copy if settings.server else one.all_ranks for one in (stored, restored))
     tiers = {
-        name: _Tier(size, source, size and size // (in_memory if name == "memory" else stored.one_copy))
+        name: _Tier(size, source, size and size // stored.one_copy)
         for name, (size, source) in _tier_sizes(arguments, settings).items()
     }
     report = _Report(
@@ -120,7 +118,7 @@ def run(arguments: argparse.Namespace) -> int:
         restored_bytes=restored,
         tiers=tiers,
         link_bytes_per_s=arguments.link_speed,
-        restore_seconds=fetched / arguments.link_speed,
+        restore_seconds=restored.one_copy / arguments.link_speed,
     )
     print_report(report, _view(report), as_json=arguments.json)
     return 0
@@ -152,8 +150,8 @@ def _half_of_the_free_disk(settings: Settings) -> tuple[int | None, str]:
 
 def _view(report: _Report) -> View:
     layers = ", ".join(f"{count} of {kind}" for kind, count in report.layers.items())
-    yield (f"{report.model_type}, {report.attention}, {report.kv_dtype}, TP {report.tp}. Layers: {layers}.")
-    yield (f"Of {report.tokens} tokens, {report.cached_tokens} are in whole chunks of {report.chunk_tokens}.")
+    yield f"{report.model_type}, {report.attention}, {report.kv_dtype}, TP {report.tp}. Layers: {layers}."
+    yield f"Of {report.tokens} tokens, {report.cached_tokens} are in whole chunks of {report.chunk_tokens}."
     sizes = Table("", "per rank", "all ranks", "one copy")
     for name, size in {
         "a token": report.token_bytes,

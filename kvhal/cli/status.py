@@ -9,22 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import msgspec
-from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 
 from kvhal.admin.diagnostics import diagnose, hit_rates
 from kvhal.admin.messages import Namespace, Surveyed, TierState
 from kvhal.cli.target import SIDECAR, Target
-from kvhal.cli.tier_commands import (
-    add_common_arguments,
-    count_of,
-    open_console,
-    open_target,
-    plain,
-    settings_from,
-    table,
-)
+from kvhal.cli.terminal import View, count_of, open_console, plain, print_report, render, table
+from kvhal.cli.tier_commands import add_common_arguments, open_target, settings_from
 from kvhal.config import values
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
@@ -56,10 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         survey = target.survey(check=arguments.check)
     if arguments.check and not any(tier.level == "disk" or tier.name == SIDECAR for tier in survey.tiers):
         raise SetupError("--check verifies a disk tier, and there is none here; give --disk-path")
-    if arguments.json:
-        print(_as_json(survey))
-    else:
-        open_console().print(Group(*_view(survey)))
+    print_report(_report(survey), _view(survey), as_json=arguments.json)
     return int(any(tier.problem or tier.damaged_records for tier in survey.tiers))
 
 
@@ -79,14 +68,13 @@ def _watch(target: Target, pause_s: float, *, as_json: bool) -> int:
             started = time.monotonic()
             survey = target.survey()
             rest_s = max(pause_s, _REST_TO_LOOK * (time.monotonic() - started))
-            view = Group(plain(time.strftime("%H:%M:%S")), *_view(survey, earlier))
+            view = [time.strftime("%H:%M:%S"), *_view(survey, earlier), ""]
             if live is not None:
-                live.update(view, refresh=True)
+                live.update(render(view), refresh=True)
             else:
-                with console.capture() as captured:
-                    console.print(view)
                 try:
-                    print(_as_json(survey) if as_json else captured.get(), flush=True)
+                    print_report(_report(survey), view, as_json=as_json)
+                    sys.stdout.flush()
                 except BrokenPipeError:  # The reader has had enough. Python would complain again at exit.
                     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                     return 0
@@ -94,41 +82,40 @@ def _watch(target: Target, pause_s: float, *, as_json: bool) -> int:
             time.sleep(rest_s)
 
 
-def _as_json(survey: Surveyed) -> str:
+def _report(survey: Surveyed) -> dict[str, object]:
     rates = None if survey.figures is None else hit_rates(survey.figures)
-    report = msgspec.structs.asdict(survey) | {
+    return msgspec.structs.asdict(survey) | {
         "hit_rate": None if rates is None else sum(rates.values()),
         "hit_rate_by_tier": rates,
         "findings": [finding._asdict() for finding in diagnose(survey)],
     }
-    return msgspec.json.encode(report).decode()
 
 
-def _view(survey: Surveyed, earlier: Mapping[str, int] | None = None) -> Iterator[RenderableType]:
+def _view(survey: Surveyed, earlier: Mapping[str, int] | None = None) -> View:
     yield table(("tier", "health", "records", "used", "limit", "where"), map(_tier_row, survey.tiers))
     for tier in survey.tiers:
-        yield from map(plain, _tier_notes(tier))
+        yield from _tier_notes(tier)
     yield ""
     if survey.figures is None:
-        yield plain("Hits and misses are counted by a sidecar, or else on each engine's /metrics.")
+        yield "Hits and misses are counted by a sidecar, or else on each engine's /metrics."
     else:
-        yield plain(f"Estimated hit rate: {_rates(survey.figures)}")
+        yield f"Estimated hit rate: {_rates(survey.figures)}"
         if earlier is not None:
-            yield plain(f"Since the last look: {_rates(Counter(survey.figures) - Counter(earlier))}")
+            yield f"Since the last look: {_rates(Counter(survey.figures) - Counter(earlier))}"
         yield _indented(_HIT_RATE)
     if survey.engines:
-        yield plain(f"Engines: {count_of(len(survey.engines), 'rank')}")
+        yield f"Engines: {count_of(len(survey.engines), 'rank')}"
         for engine in survey.engines:
             yield _indented(
                 engine.name + (", whose copies the sidecar makes" if engine.shares_memory else "")
             )
     if found := list(diagnose(survey)):
-        yield plain("Why it misses:")
+        yield "Why it misses:"
         yield from (_indented(finding.text) for finding in found)
     for row in survey.namespaces:
         yield from _namespace_lines(row)
     if survey.more_namespaces:
-        yield plain(f"And {count_of(survey.more_namespaces, 'smaller namespace')}.")
+        yield f"And {count_of(survey.more_namespaces, 'smaller namespace')}."
 
 
 def _tier_row(tier: TierState) -> list[str]:
@@ -157,16 +144,16 @@ def _rates(figures: Mapping[str, int]) -> str:
     return f"{sum(rates.values()):.1%} of tokens" + (f" ({shares})" if shares else "")
 
 
-def _namespace_lines(row: Namespace) -> Iterator[RenderableType]:
+def _namespace_lines(row: Namespace) -> View:
     yield ""
     if row.model is None:
-        yield plain("Records whose headers cannot be read")
+        yield "Records whose headers cannot be read"
     else:
         labels = [
             row.fingerprint and f"fingerprint {row.fingerprint}",
             row.namespace and f"namespace {row.namespace}",
         ]
-        yield plain(", ".join([f"Model {row.model}", *filter(None, labels)]))
+        yield ", ".join([f"Model {row.model}", *filter(None, labels)])
         facts = [" and ".join(row.dtypes), row.layout, f"chunks of {row.chunk_tokens} tokens"]
         yield _indented(", ".join([*filter(None, facts), count_of(row.shards, "shard")]))
     held = (

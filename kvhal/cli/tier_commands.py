@@ -1,18 +1,15 @@
-"""What `kvhal status` and `kvhal clear` share: their flags, their progress line and their tables."""
+"""What `kvhal status` and `kvhal clear` share: their flags and their progress line."""
 
 import argparse
 import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from collections.abc import Iterator
 
 from kvhal.admin.messages import Working
 from kvhal.cli.target import Target
+from kvhal.cli.terminal import JSON_HELP, count_of, open_console, plain
 from kvhal.config import Settings, load_settings
 from kvhal.errors import SetupError
 from kvhal.format.record import VERSION
@@ -24,7 +21,6 @@ _PLACES = {
 }
 _OWN_FOLDER = f"kvhal-v{VERSION}"
 _PLAIN_PROGRESS_S = 5.0
-_PIPE_COLUMNS = 1000
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +30,7 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     for key, meaning in _PLACES.items():
         places.add_argument(f"--{key.replace('_', '-')}", help=meaning)
     parser.add_argument("--timeout", help="the longest wait on a tier that makes no progress, such as 10s")
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    parser.add_argument("--json", action="store_true", help=JSON_HELP)
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
@@ -69,7 +65,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 @contextlib.contextmanager
 def open_target(settings: Settings) -> Iterator[Target]:
     """Progress goes to standard error: one rewritten line on a terminal, else a line every few seconds."""
-    console, said_at = Console(stderr=True), time.monotonic()
+    console, said_at = open_console(stderr=True), time.monotonic()
     spinner = console.status("")
 
     def show(working: Working) -> None:
@@ -87,29 +83,3 @@ def open_target(settings: Settings) -> Iterator[Target]:
             yield target
         finally:
             spinner.stop()
-
-
-def open_console(*, stderr: bool = False) -> Console:
-    """Lines that go to a pipe are not wrapped, so that they can be searched."""
-    console = Console(stderr=stderr)
-    if not console.is_terminal:
-        console.width = _PIPE_COLUMNS
-    return console
-
-
-def plain(text: str) -> Text:
-    """Names come from users and from records, so neither markup nor control characters take effect."""
-    return Text("".join(char if char.isprintable() else "?" for char in text))
-
-
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    made = Table(box=None, pad_edge=False)
-    for head in heads:
-        made.add_column(plain(head), overflow="fold")
-    for row in rows:
-        made.add_row(*map(plain, row))
-    return made
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

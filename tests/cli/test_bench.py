@@ -114,7 +114,8 @@ def test_it_refuses_what_it_cannot_measure(capsys, arguments, message):
 def test_a_bad_argument_is_named(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         main([*SMALL, *arguments])
-    assert f"{arguments[0]}: {arguments[1]!r} is not" in capsys.readouterr().err
+    cause = ": it has no unit" if arguments[0] == "--size" else " is not"
+    assert f"{arguments[0]}: {arguments[1]!r}{cause}" in capsys.readouterr().err
 
 
 def test_it_refuses_a_runtime_with_no_hardware_behind_it(capsys, monkeypatch):

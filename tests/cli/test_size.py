@@ -47,15 +47,12 @@ def test_heads_are_divided_between_ranks(size):
     assert {name: tier["prompts"] for name, tier in report["tiers"].items()} == {"memory": 18, "disk": 17}
 
 
-def test_a_latent_is_in_every_ranks_memory_but_once_below_it_or_in_a_sidecar(size, monkeypatch):
+def test_a_latent_is_kept_and_fetched_once_for_all_ranks(size):
     flags = "--tp 8 --tokens 1k --memory-size 8GiB --remote-size 8GiB --link-speed 1GB/s"
     report, prompt = size(DEEPSEEK, flags), 4 * (256 * 61 * 576 * 2 + 4096)
     assert report["stored_bytes"] == {"per_rank": prompt, "all_ranks": 8 * prompt, "one_copy": prompt}
-    assert [tier["prompts"] for tier in report["tiers"].values()] == [14, 119]
-    assert report["restore_seconds"] == 8 * prompt / 1e9
-    monkeypatch.setenv("KVHAL_SERVER", "/run/none.sock")
-    report = size(DEEPSEEK, flags)
-    assert (report["tiers"]["memory"]["prompts"], report["restore_seconds"]) == (119, prompt / 1e9)
+    assert [tier["prompts"] for tier in report["tiers"].values()] == [119, 119]
+    assert report["restore_seconds"] == prompt / 1e9
 
 
 def test_an_indexer_makes_fp8_the_packed_kind(size):

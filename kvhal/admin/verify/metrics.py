@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvhal.errors import SetupError
-from kvhal.stats import METRICS
+from kvhal.stats import METRICS, by_label
 
 _KVHAL_PREFIX = "vllm:kvhal_"
 
@@ -54,16 +54,16 @@ class Scrape:
 
     @property
     def namespace(self) -> str:
-        return next(iter(_by_label(+self.values, "namespace_info")), "")
+        return next(iter(by_label(+self.values, "namespace_info")), "")
 
     @property
     def role(self) -> str:
-        return next(iter(_by_label(+self.values, "role_info")), "")
+        return next(iter(by_label(+self.values, "role_info")), "")
 
     @property
     def tiers(self) -> dict[str, bool]:
         """Whether each tier below this engine's memory works."""
-        return {tier: bool(value) for tier, value in _by_label(self.values, "tier_healthy").items()}
+        return {tier: bool(value) for tier, value in by_label(self.values, "tier_healthy").items()}
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Delta:
 
     def increases(self, name: str) -> dict[str, int]:
         """The increase for each label of the metric that had one."""
-        return _by_label(self.after.values - self.before.values, name)
+        return by_label(self.after.values - self.before.values, name)
 
     @property
     def busy(self) -> bool:
@@ -103,7 +103,3 @@ class Delta:
             for tier, works in self.after.tiers.items()
             if not works or self.increase(f"tier_errors.{tier}")
         ]
-
-
-def _by_label(values: Counter[str], name: str) -> dict[str, int]:
-    return {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{name}.")}
