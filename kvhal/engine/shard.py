@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -43,6 +43,8 @@ class Result:
     size_bytes: int
     seconds: float
     kernel: str | None
+    _chunk_tiers: Mapping[int, str] = field(default_factory=dict, repr=False, compare=False)
+    """As `Outcome.tiers`, for a connector that joins the results of several ranks."""
 
 
 class Shard:
@@ -164,8 +166,8 @@ class Shard:
 
     def _result(self, tokens: int, outcome: Outcome, tiers: Mapping[str, int], started: float) -> Result:
         failed_at = None if outcome.failed_chunk is None else outcome.failed_chunk * self.chunk_tokens
-        seconds = time.monotonic() - started
-        return Result(tokens, outcome.failure, failed_at, tiers, outcome.size_bytes, seconds, outcome.kernel)
+        cost = outcome.size_bytes, time.monotonic() - started
+        return Result(tokens, outcome.failure, failed_at, tiers, *cost, outcome.kernel, outcome.tiers)
 
     def _after_current_work(self) -> Event:
         self._executor.require_open()

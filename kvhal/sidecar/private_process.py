@@ -49,7 +49,7 @@ def start(listener: socket.socket, settings: Settings) -> tuple["subprocess.Pope
     encoded = msgspec.msgpack.encode(dataclasses.replace(settings, namespace="", sources={}), enc_hook=_bytes)
     # A rank may be bound to a few cores. Its parent has those of the whole engine.
     cores = os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid())
-    launch = _Launch(listener.fileno(), encoded, logging.getLogger("kvhal").getEffectiveLevel(), cores)
+    launch = _Launch(listener.fileno(), encoded, int(logging.getLogger("kvhal").getEffectiveLevel()), cores)
     ours, theirs = map(close_in_children, socket.socketpair())
     with contextlib.ExitStack() as undo:
         wire = Wire(undo.enter_context(ours), msgspec.msgpack.Decoder(p.Done | p.Refusal))

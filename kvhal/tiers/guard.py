@@ -81,7 +81,8 @@ class GuardedTier:
         while not futures.wait([job], self.health.tick_s / 2).done:
             if not worthwhile():
                 job.cancel()
-                raise TimeoutError(f"the {self.name} tier does not answer")
+                limit = "" if self.health.silent else f" within the timeout of {self._timeout_s:g} s"
+                raise TimeoutError(f"no answer{limit}")
         return job.result()
 
     def locate(self, keys: Sequence[bytes]) -> list[str | None]:

@@ -22,7 +22,7 @@ def part(monkeypatch):
     return lambda name: importlib.import_module(f"benchmarks.{name}")
 
 
-def span(external, own):
+def delta(external, own):
     counts = Counter({"vllm:external_prefix_cache_hits": external, "vllm:prefix_cache_hits": own})
     return Delta(*(Scrape(values, True, True, "0", 1, 0) for values in (Counter(), counts)))
 
@@ -33,13 +33,13 @@ def span(external, own):
         ({"served": {"memory": 4096}}, "did not hit in disk"),
         ({"served": {"disk": 3840}}, "did not hit in disk"),
         ({"served": {"disk": 3840, "memory": 256}}, "did not hit in disk"),
-        ({"span": span(0, 8192)}, "did not hit in disk"),
-        ({"span": span(8192, 0)}, "did not hit in disk"),
+        ({"delta": delta(0, 8192)}, "did not hit in disk"),
+        ({"delta": delta(8192, 0)}, "did not hit in disk"),
         ({"got": [[Step("a", {"a": -1.0, "b": -2.0000001})], ANSWER]}, "changed the answer"),
     ],
 )
 def test_a_hit_counts_only_if_whole_from_its_tier_and_exact(part, change, message):
-    proof = {"served": {"disk": 4096}, "span": span(4096, 4096), "got": [ANSWER, ANSWER], "answer": ANSWER}
+    proof = {"served": {"disk": 4096}, "delta": delta(4096, 4096), "got": [ANSWER, ANSWER], "answer": ANSWER}
     part("hits").check_hit("engine", "disk", **proof)
     with pytest.raises(part("row").UnprovenError, match=message):
         part("hits").check_hit("engine", "disk", **proof | change)

@@ -68,13 +68,15 @@ class Loader:
         if len(load.results) < self._index.ranks:
             return
         del self.in_flight[request_id]
-        # A hit is as long as its shortest rank, and as slow as its furthest tier.
-        decisive = min(load.results, key=lambda result: (result.tokens, result.tokens_by_tier.get(MEMORY, 0)))
         failure = next((result.failure for result in load.results if result.failure), None)
         kept = failure is None or (len(self._groups) == 1 and self._groups[0].window_tokens is None)
-        end_token, chunk_tokens = decisive.tokens if kept else 0, self._index.space(0).chunk_tokens
+        end_token = min(result.tokens for result in load.results) if kept else 0
+        chunk_tokens = self._index.space(0).chunk_tokens
         load.tracked.loaded_chunks = range(load.start_token // chunk_tokens, end_token // chunk_tokens)
-        for tier, tokens in decisive.tokens_by_tier.items() if kept else ():
+        # Ranks share a pool, so one may find in memory what another has just read from a lower tier.
+        pairs = (pair for result in load.results for pair in result._chunk_tiers.items())
+        tiers = {chunk: tier for chunk, tier in pairs if tier != MEMORY}
+        for tier, tokens in tokens_by_tier(tiers, load.start_token, end_token, chunk_tokens).items():
             self._meter.stats.add(f"restored_tokens.{tier}", tokens)
         self._meter.time("restore", max(result.seconds for result in load.results))
         if failure is not None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -18,6 +19,7 @@ from tests.connectors.vllm_models.engine import (
 )
 from tests.connectors.vllm_models.planning import RELEASE
 from tests.connectors.vllm_models.records import records_of
+from tests.sidecar import processes
 
 HIT = 512
 
@@ -44,6 +46,22 @@ def test_draft_layers_are_restored(llama, tmp_path, method):
         # An EAGLE layer's KV depends on the token after it.
         engine.wipe_device()
         assert engine.run(with_other_end(prompt, HIT)).cached_tokens == (HIT - 256 if eagle else HIT)
+
+
+def test_ranks_keep_one_copy_of_a_latent_and_leave_nothing_when_killed(tmp_path):
+    """The prompt's KV takes 4.5 MiB, so a copy for each rank would not fit."""
+    arguments = {"architectures": ["DeepseekV2ForCausalLM"], "tensor_parallel_size": 2, "max_model_len": 4096}
+    with Engine(tmp_path, models.mla(tmp_path / "mla"), connector(memory_size="7MiB"), **arguments) as engine:
+        engine.run(prompt := new_prompt(2048 + 8))
+        engine.wipe_device()
+        assert engine.run(prompt).restored == {"memory": 2048}
+        session = engine._process.pid
+        (sidecar,) = processes.private_sidecars(session)
+        files = {name for name in processes.open_files(sidecar) if name.startswith("/")}
+        assert files == {"/memfd:kvhal-pool (deleted)"}
+        for process in processes.living(session).keys() - {sidecar}:
+            os.kill(process, signal.SIGKILL)
+        eventually(lambda: not processes.living(session), "the sidecar to end")
 
 
 @pytest.mark.main

@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import os
 import random
 import time
 import zlib
@@ -37,7 +36,6 @@ HYBRID = (Layers((8, 8)), Layers((8, 8), window=40))
 RECURRENT = (Layers((8, 8)), Layers((8, 8), recurrent=True))
 CHUNK = 32
 PATIENCE_S = 60
-_instances = itertools.count()
 
 
 def continue_sequence(prompt, salt, tokens):
@@ -117,7 +115,7 @@ class Engine:
             kv_role=role,
             kv_connector_extra_config={"memory_size": "1MiB", "chunk_tokens": CHUNK, **settings},
         )
-        config.instance_id = f"{os.getpid()} {next(_instances)}"
+        config.instance_id = str(time.time_ns())  # As vLLM names a new engine.
         config.kv_events_config = (
             KVEventsConfig(enable_kv_cache_events=True, publisher="null") if events else None
         )

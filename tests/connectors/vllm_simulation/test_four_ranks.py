@@ -40,7 +40,7 @@ def test_every_rank_gets_every_byte_and_the_shared_tier_holds_one_copy(start_eng
     assert len(files) == len(groups) * TOKENS // CHUNK
     assert PROMPT_BYTES <= sum(file.stat().st_size for file in files) < PROMPT_BYTES * 1.01
 
-    engine.serve(random_prompt(1, 4 * CHUNK + 1), max_tokens=1)
+    engine.serve(random_prompt(1, TOKENS // 10 + CHUNK), max_tokens=1)  # It fills the pool.
     # With records of two sizes, the order of evictions decides what holes are left.
     for seed in range(2, 10):
         if largest_hole(engine.store) < CHUNK * sum(MLA):
