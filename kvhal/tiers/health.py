@@ -94,6 +94,8 @@ class Health:
         """When a record was last read or written."""
         self._probe_began_s: float | None = None
         self._probe_ended_s = 0.0
+        self._slow_keys: Sequence[bytes] = ()
+        """Those of a slow call. Probes ask for them until one is answered, as other nodes may answer well."""
         self._probe_latencies_s = deque([0.0], maxlen=3)
         self.silent = False
 
@@ -180,8 +182,8 @@ class Health:
             if not urgent and now_s - max(self._probe_ended_s, self._reading.failed_s) < RETRY_S:
                 return None
             self._probe_began_s = now_s
-            # The slow call's own keys, as the store's other nodes may well answer.
-            return (slow.keys[:_PROBE_KEYS] if slow else None) or [bytes(KEY_BYTES)]
+            self._slow_keys = self._slow_keys or (slow.keys[:_PROBE_KEYS] if slow else ())
+            return self._slow_keys or [bytes(KEY_BYTES)]
 
     def end_probe(self, error: Exception | None, threads: dict[Kind, int]) -> None:
         """A tier stays out of use while all of its `threads` for reads, or all for look-ups, hang."""
@@ -195,7 +197,7 @@ class Health:
                 return
             self._probe_latencies_s.append(latency_s := self._probe_ended_s - began_s)
             if latency_s < self._patience_s():
-                self.silent = False
+                self.silent, self._slow_keys = False, ()
                 if all(self._overdue[kind] < count for kind, count in threads.items()):
                     self._reading.succeed()
 
