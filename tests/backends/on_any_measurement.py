@@ -26,7 +26,7 @@ def card(backend, monkeypatch):
 
 def test_the_probe_finds_every_part_working_and_times_it(card, monkeypatch):
     monkeypatch.setattr(survey, "platforms", lambda: [card.platform])
-    monkeypatch.setattr(survey, "_PAGES", 2)
+    monkeypatch.setattr(survey, "_PLAN_BYTES", 4 << 20)
     # The conformance suite has the checks that start a second process.
     alone = [case for case in survey.cases() if not case.name.startswith("ipc.")]
     monkeypatch.setattr(survey, "cases", lambda: alone)

@@ -67,7 +67,8 @@ class Adapters:
     def note(self, request: Any) -> AdapterId:
         """Call it on the scheduler's thread, before the request can run."""
         number, source = request.lora_request.lora_int_id, _source(request)
-        held = self._ids[number] = self._ids.pop(number, None) or AdapterId(source)
+        held = self._ids.setdefault(number, AdapterId(source))
+        self._ids.move_to_end(number)
         if len(self._ids) > _MOST_IDS:
             self._ids.popitem(last=False)
         if held.source != source:
