@@ -55,6 +55,8 @@ services:
       - ${VALKEY_SIZE:-16gb}
       - --maxmemory-policy
       - allkeys-lru
+      - --maxmemory-samples
+      - "64"
       - --save
       - ""
     networks: [store]

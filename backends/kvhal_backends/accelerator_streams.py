@@ -237,11 +237,14 @@ class StreamDevice(Device):
         self.in_flight = InFlight()
         self._streams: weakref.WeakSet[AcceleratorStream] = weakref.WeakSet()
         self._thread = threading.local()
+        self._compute_streams: set[int] = set()
+        """The id of each stream that has been some thread's current one."""
 
     def create_stream(self, *, high_priority: bool = False) -> Stream:
         with self.calling("create a stream"):
             busy = [stream.native for stream in list(self._streams) if not stream._closed]
             taken = {native.stream_id for native in (*busy, self.api.current_stream(self.index))}
+            taken |= self._compute_streams
             for _ in range(_STREAM_POOL):
                 native = self.api.Stream(self.index, priority=-1 if high_priority else 0)
                 if native.stream_id not in taken:
@@ -252,6 +255,7 @@ class StreamDevice(Device):
     def current_stream(self) -> Stream:
         with self.calling("name its current stream"):
             native = self.api.current_stream(self.index)
+        self._compute_streams.add(native.stream_id)
         # The same object each time, as it holds a failure until the next event.
         known: dict[int, AcceleratorStream] = vars(self._thread).setdefault("streams", {})
         if (stream := known.get(native.stream_id)) is None or stream._closed:

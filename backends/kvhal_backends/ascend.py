@@ -8,9 +8,11 @@ import ctypes
 import dataclasses
 import functools
 import importlib
+import os
+import platform
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ctypes import byref, c_uint64, c_void_p
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,6 +24,8 @@ from kvhal_backends.library import Library, StatusError
 
 _MAPPED, _PINNED = 0x2, 0x10000000
 _UNSUPPORTED = 207000
+# Up to this release, Linux may swap a page that the driver has pinned, so CANN takes only locked memory.
+_LAST_SWAPPING_LINUX = (5, 10)
 # ACL's NCHW, NHWC, ND and NCDHW. The other formats are tiled, and torch's operators convert them.
 _PLAIN_FORMATS = (0, 1, 2, 30)
 
@@ -59,6 +63,11 @@ class AscendDevice(Accelerator):
         Feature.MEMORY_IPC: "torch_npu 2.8.0, and a CANN and driver for it",
         Feature.EVENT_IPC: "torch_npu 2.10.0 and a CANN for it, and either 4 KiB pages or driver 26.0",
     }
+
+    def __init__(self, index: int) -> None:
+        self._locked_bytes: dict[int, int] = {}
+        """By address, the registrations that had to be locked."""
+        super().__init__(index)
 
     @classmethod
     def count(cls) -> int:
@@ -124,40 +133,72 @@ class AscendDevice(Accelerator):
         return super()._lack(feature)
 
     def _caveat(self, feature: Feature) -> str:
-        old = self._older("driver", (25, 5)) or self._older("cann", (8, 5))
-        if feature is Feature.PINNED_HOST_MEMORY and old:
-            return "torch's copies block the caller; they overlap with driver 25.5 and CANN 8.5"
-        return ""
+        if feature is not Feature.PINNED_HOST_MEMORY:
+            return ""
+        caveats = []
+        if self._older("driver", (25, 5)) or self._older("cann", (8, 5)):
+            caveats.append("torch's copies block the caller; they overlap with driver 25.5 and CANN 8.5")
+        if _needs_locked_memory():
+            caveats.append("on Linux 5.10 and older it is locked first, which ulimit -l must allow")
+        return "; ".join(caveats)
 
     def _older(self, part: str, release: tuple[int, int]) -> bool:
-        found = re.match(r"(\d+)\.(\d+)", self.info.versions.get(part, ""))
-        return found is not None and (int(found[1]), int(found[2])) < release
+        return (_release(self.info.versions.get(part, "")) or release) < release
 
     def _pin(self, address: int, size_bytes: int) -> int | None:
-        runtime, start, size, alias = _runtime(), c_void_p(address), c_uint64(size_bytes), c_void_p()
-        with self.calling("pin host memory"):
-            if self._register_v2(start, size):
-                with suppress(DeviceError):  # Copies need no alias.
-                    runtime.call("aclrtHostGetDevicePointer", start, byref(alias), 0)
-            else:
-                runtime.call("aclrtHostRegister", start, size, 0, byref(alias))
-        return alias.value
-
-    def _register_v2(self, start: c_void_p, size: c_uint64) -> bool:
-        """False if the runtime lacks the call, or has it over a driver that does not."""
-        if not _runtime().has("aclrtHostRegisterV2"):
-            return False
-        try:
-            _runtime().call("aclrtHostRegisterV2", start, size, _MAPPED | _PINNED)
-        except StatusError as error:
-            if error.status == _UNSUPPORTED:
-                return False
-            raise
-        return True
+        start, size = c_void_p(address), c_uint64(size_bytes)
+        with ExitStack() as undo, self.calling("pin host memory"):
+            if _needs_locked_memory():
+                if _libc().mlock(start, size):
+                    raise DeviceError(f"mlock failed: {os.strerror(ctypes.get_errno())}")
+                self._locked_bytes[address] = size_bytes
+                undo.callback(self._unlock, address)
+            alias = _register(start, size)
+            undo.pop_all()
+        return alias
 
     def _unpin(self, address: int) -> None:
         with self.calling("unpin host memory"):
             _runtime().call("aclrtHostUnregister", c_void_p(address))
+        self._unlock(address)
+
+    def _unlock(self, address: int) -> None:
+        if size_bytes := self._locked_bytes.pop(address, 0):
+            _libc().munlock(c_void_p(address), c_uint64(size_bytes))
+
+
+def _register(start: c_void_p, size: c_uint64) -> int | None:
+    """Returns the device's address of the memory, if it has one. Copies need none."""
+    runtime, alias = _runtime(), c_void_p()
+    if runtime.has("aclrtHostRegisterV2"):
+        try:
+            runtime.call("aclrtHostRegisterV2", start, size, _MAPPED | _PINNED)
+        except StatusError as error:
+            if error.status != _UNSUPPORTED:  # Which means a driver that lacks the call.
+                if _needs_locked_memory():
+                    raise
+                # The driver caps what it maps. Pinning alone is enough to make copies asynchronous.
+                runtime.call("aclrtHostRegisterV2", start, size, _PINNED)
+                return None
+        else:
+            with suppress(DeviceError):
+                runtime.call("aclrtHostGetDevicePointer", start, byref(alias), 0)
+            return alias.value
+    runtime.call("aclrtHostRegister", start, size, 0, byref(alias))
+    return alias.value
+
+
+def _release(version: str) -> tuple[int, int] | None:
+    return (int(found[1]), int(found[2])) if (found := re.match(r"(\d+)\.(\d+)", version)) else None
+
+
+def _needs_locked_memory() -> bool:
+    return (_release(platform.release()) or _LAST_SWAPPING_LINUX) <= _LAST_SWAPPING_LINUX
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _family(soc: str) -> _Family:

@@ -21,6 +21,7 @@ _KINDS = {Direction.TO_DEVICE: 1, Direction.TO_HOST: 2}
 # Attributes that start with "read the source in stream order" and hint at nothing. CUDA's are 24 bytes.
 # MUSA's size is not published, so there are zeros to spare.
 _IN_STREAM_ORDER = (c_uint32 * 32)(1)
+_USES_HOST_POINTERS = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
 
 
 class Copies(NamedTuple):
@@ -59,6 +60,8 @@ class CopyEngine(ABC):
         self._batch = self._find_batch()
         self._has_batched = False
         self._why_plain = f"the driver has no {self.batch_name}"
+        if self._batch is not None and (danger := self._danger_of_batches()):
+            self._batch, self._why_plain = None, danger
 
     def describe(self) -> str:
         return self.batch_name if self._batch else f"a loop of {self.plain_name}, as {self._why_plain}"
@@ -104,6 +107,18 @@ class CopyEngine(ABC):
     def _find_batch(self) -> Callable[..., int] | None:
         return self._driver.function(self.batch_name)
 
+    def _danger_of_batches(self) -> str | None:
+        """Why the batched copy must not even be tried here, as it might fail without saying so."""
+        return None
+
+    def _ask(self, name: str, *arguments: int) -> int | None:
+        """The number that a function of the driver writes through its first argument. None if it cannot."""
+        if (function := self._driver.function(name)) is None:
+            return None
+        if status := function(byref(answer := c_int()), *arguments):
+            self._driver.failure(name, status)  # This clears it.
+        return None if status else answer.value
+
     def _batches_on(self, handle: int) -> bool:
         return True
 
@@ -133,12 +148,27 @@ class _CudaEngine(_CudaShapedEngine):
             return None
         return ctypes.CFUNCTYPE(c_int)(found.value) if found.value else None
 
+    def _danger_of_batches(self) -> str | None:
+        # The batched copy gives host addresses to the device untranslated, and the fault ends the context.
+        handle = self._ask("cuDeviceGet", self.device.index)
+        if handle is None or not self._ask("cuDeviceGetAttribute", _USES_HOST_POINTERS, handle):
+            return "the device sees pinned memory at other addresses than the host, as under WSL2"
+        return None
+
 
 class _MusaEngine(_CudaShapedEngine):
     batch_name = "musaMemcpyBatchAsync"
     most_entries = 1024
     plain_name = "musaMemcpyAsync"
     plain_form = _WITH_KIND
+
+    def _danger_of_batches(self) -> str | None:
+        for part in ("Runtime", "Driver"):
+            number = self._ask(f"musa{part}GetVersion") or 0
+            # MUSA 5.1 is 5010 or 50100, as releases count in two ways.
+            if (number // 10 if number >= 10_000 else number) < 5010:
+                return f"the {part.lower()} is older than MUSA 5.1, which brought {self.batch_name}"
+        return None
 
 
 class _AscendEngine(CopyEngine):

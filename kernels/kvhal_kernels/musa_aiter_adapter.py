@@ -19,7 +19,13 @@ from kvhal_kernels.staging import Packer, StagedKernel
 ABI_VERSION = 1
 VARIABLE = "LMCACHE_MUSA_NATIVE_KV_TRANSFER"
 _VERSION_FUNCTION = "native_lmcache_kv_transfer_abi_version"
-_FUNCTIONS = (_VERSION_FUNCTION, "lmcache_mla_paged_to_buffer", "lmcache_mla_buffer_to_paged")
+_NATIVE_FUNCTION = "is_native_lmcache_kv_transfer_available"
+_FUNCTIONS = (
+    _VERSION_FUNCTION,
+    _NATIVE_FUNCTION,
+    "lmcache_mla_paged_to_buffer",
+    "lmcache_mla_buffer_to_paged",
+)
 # Some of its kernels move 16 elements at once and drop what is left over.
 _VECTOR_BYTES = 32
 # A block is cut into tokens of a usual head's size.
@@ -86,6 +92,8 @@ def _load_aiter() -> ModuleType:
         raise HalError(f"musa_aiter has no {', '.join(missing)}; {remedy}")
     if (found := getattr(aiter, _VERSION_FUNCTION)()) != ABI_VERSION:
         raise HalError(f"musa_aiter has ABI version {found}; {remedy}")
+    if not getattr(aiter, _NATIVE_FUNCTION)():
+        raise HalError(f"musa_aiter lacks its compiled library, so it would copy token by token; {remedy}")
     return aiter
 
 

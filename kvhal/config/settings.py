@@ -50,6 +50,10 @@ class Settings:
         """Whether entries outlive this process, or reach another."""
         return any((self.disk_path, self.remote_url, self.server))
 
+    @property
+    def sidecar_copies(self) -> bool:
+        return self.transfer_mode == "server"
+
 
 READERS = {key: hint.__metadata__[0] for key, hint in Settings.__annotations__.items() if key != "sources"}
 _PATH_SETTINGS = ("disk_path", "server")

@@ -45,7 +45,7 @@ class Executor:
         self.host: HostMemory | None = None
         """The pool, if the store is in this process."""
         self.delegator: Delegator | None = None
-        self._copier = None if settings.transfer_mode == "server" else Copier(device, settings.transfer)
+        self._copier = None if settings.sidecar_copies else Copier(device, settings.transfer)
         self._streams = threading.local()
         self._steps_made = 0
         self._closing = threading.Lock()

@@ -66,6 +66,8 @@ class SidecarClient(Store):
         self.instance: Instance | None = None
         self.on_ping: Callable[[Instance], object] = bool
         """Called on the pinging thread after each answer. What it raises is logged, and it is tried again."""
+        self.may_connect: Callable[[], bool] = lambda: True
+        """Asked before each later try to connect."""
         self.stats = stats
         self._address, self._map_pool = address, map_pool
         self._where = f"The sidecar at {address}" if address[0] != "\0" else "The engine's own sidecar"
@@ -194,7 +196,7 @@ class SidecarClient(Store):
         while not self._closing.is_set():
             try:
                 if (instance := self.instance) is None:
-                    if not self._closing.wait(PING_S):
+                    if not self._closing.wait(PING_S) and self.may_connect():
                         self._connect()
                 else:
                     self._ping(instance)

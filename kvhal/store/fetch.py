@@ -10,6 +10,7 @@ from kvhal.stats import Stats
 from kvhal.store.interface import MEMORY, Failure
 from kvhal.store.pool import Pool, Record, Slot
 from kvhal.store.write_behind import WriteBehind
+from kvhal.tiers.tier import AbandonedReadError
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +102,10 @@ class Fetcher:
         try:
             if queue.tier.readable:
                 failure = self._read_and_verify(queue, fetch.record, self._pool.view(fetch.slot))
+        except AbandonedReadError:
+            with self._pool.lock:
+                fetch.slot.pins += 1  # For good. No farther tier may fill the slot either.
+                self._end(fetch, None, fetch.failure or "timeout")
         finally:
             with self._pool.lock:
                 if not fetch.ended:
@@ -112,6 +117,8 @@ class Fetcher:
         try:
             if (size_bytes := tier.read(record.key, view)) is None:
                 return "missing"
+        except AbandonedReadError:
+            raise
         except Exception as error:  # noqa: BLE001 - the guard has logged and counted it
             if tier.tier.blames_record(error):
                 self._delete(queue, record)

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import struct
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import xxhash
 BUCKETS = 256
 _COUNTS = struct.Struct(f"<{BUCKETS}Q")
 _CHECKSUM_BYTES = 8
+_LONGEST_POLL_S = 0.005
 
 
 class Usage:
@@ -53,6 +55,15 @@ def _parse(descriptor: int) -> list[int] | None:
     return list(_COUNTS.unpack_from(data)) if whole else None
 
 
+def _lock(descriptor: int) -> None:
+    """It polls, as an NFS 4.0 client that waits for another host's lock sleeps for 1 to 30 s at a time."""
+    started = time.monotonic()
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(min((time.monotonic() - started) / 8, _LONGEST_POLL_S))
+
+
 @contextlib.contextmanager
 def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
     """Exclude every other thread, process and host. A missing or damaged ledger is rebuilt by `recount`.
@@ -61,7 +72,7 @@ def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
     """
     descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _lock(descriptor)
         if counts := _parse(descriptor):
             usage = Usage(descriptor, counts)
         else:

@@ -27,15 +27,16 @@ from kvhal.format.record import VERSION
 from kvhal.tiers.connections import Address, NativeClient, SocketPool
 from kvhal.tiers.mooncake_config import read_config
 from kvhal.tiers.registry import import_client
-from kvhal.tiers.tier import Recency, Tier
+from kvhal.tiers.tier import AbandonedReadError, Recency, Tier
 
 log = logging.getLogger(__name__)
 
 _PREFIX = f"kvhal-v{VERSION}-"
 KEYS_PER_CALL = 512
 """Thousands of transfers in one call overflow the client's queues, and can leave it unusable."""
-_NO_ROOM, _BAD_ARGUMENT, _BEING_WRITTEN, _NOT_FOUND, _TRANSFER_FAILED = -200, -600, -703, -704, -800
-_ABSENT = (_NOT_FOUND, _BEING_WRITTEN)
+_BAD_ARGUMENT, _BEING_WRITTEN, _NOT_FOUND, _LEASE_EXPIRED, _TRANSFER_FAILED = -600, -703, -704, -707, -800
+_ABSENT = (_NOT_FOUND, _BEING_WRITTEN, _LEASE_EXPIRED)
+_FULL = (-200, -1700)  # The store has no room, or the tenant is at its quota.
 _CAUSES = {
     _TRANSFER_FAILED: "a member of the store did not take the transfer",
     -900: "the master cannot be reached",
@@ -46,6 +47,8 @@ _LONGEST_CALL_S = 3.0
 _EVICTION_WAIT_S = 1.0
 _EVICTION_GLANCE_S = 0.05
 _REJOIN_PAUSE_S = 30.0
+# After this long the client reports a transfer as failed, but does not cancel it.
+_GIVES_UP_S = 60.0
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})\b", re.ASCII)
 
 
@@ -120,16 +123,16 @@ class MooncakeTier(Tier):
                 # A put succeeds on an object that another has begun, and may never finish.
                 if (code := store.get_size(name_of(key))) == _NOT_FOUND:
                     (code,) = store.batch_put_from([name_of(key)], [address_of(record)], [len(record)])
-                if self._checked(code, _NO_ROOM, *_ABSENT) >= 0 or time.monotonic() >= deadline:
+                if self._checked(code, *_FULL, *_ABSENT) >= 0 or time.monotonic() >= deadline:
                     break
                 time.sleep(_EVICTION_GLANCE_S)
-        if code == _NO_ROOM and not self._full:
+        if code in _FULL and not self._full:
             log.warning(
                 "%s is full, or no member lends it memory (global_segment_size), so saves to it are dropped "
                 "until it has room",
                 self._url,
             )
-        self._full = code == _NO_ROOM
+        self._full = code in _FULL
         return bool(code >= 0)
 
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
@@ -168,7 +171,7 @@ class MooncakeTier(Tier):
             read = self._waiting.popleft()
             if batch.setdefault(read.name, read) is not read:
                 self._waiting.append(read)
-        buffers = [read.into for read in batch.values()]
+        buffers, started = [read.into for read in batch.values()], time.monotonic()
         try:
             codes = store.batch_get_into(list(batch), list(map(address_of, buffers)), list(map(len, buffers)))
             outcomes = list(zip(batch.values(), codes, strict=True))
@@ -177,7 +180,10 @@ class MooncakeTier(Tier):
                 read.code.set_exception(error)
         else:
             for read, code in outcomes:
-                read.code.set_result(code)
+                if code == _TRANSFER_FAILED and time.monotonic() - started >= _GIVES_UP_S:
+                    read.code.set_exception(AbandonedReadError(f"{self._url} gave up on a transfer"))
+                else:
+                    read.code.set_result(code)
 
     def _size_read(self, code: int) -> int | None:
         """The master lists a lost member's objects for some seconds. They are misses; the rest still hit."""

@@ -77,6 +77,11 @@ def read_config(url: RemoteUrl) -> MooncakeConfig:
             f"it names no master; write mooncake://MASTER:PORT, or set {_FILE_VARIABLE} to a file with "
             "master_server_address"
         )
+    if fields.get("protocol") == "ascend":
+        raise url.refusal(
+            "Mooncake's protocol is ascend, which needs an NPU in every process and memory that CANN "
+            "allocated; use tcp or rdma"
+        )
     return MooncakeConfig(**fields)
 
 

@@ -23,6 +23,10 @@ class Recency(NamedTuple):
         return self.rank <= rank <= self.stamp_ns
 
 
+class AbandonedReadError(OSError):
+    """A read that failed and cannot be cancelled. Bytes may yet land in its buffer, so it is not reused."""
+
+
 class Tier(ABC):
     """Records are opaque here; the engine seals and verifies them.
 
@@ -54,7 +58,7 @@ class Tier(ABC):
     def read(self, key: bytes, into: memoryview) -> int | None:
         """Return the stored record's size, or None if there is none. If `into` has that size, fill it.
 
-        Nothing may write to `into` once this has returned or raised.
+        Nothing may write to `into` once this has returned or raised, unless it raised `AbandonedReadError`.
         """
 
     @abstractmethod

@@ -79,6 +79,18 @@ def test_open_streams_are_not_the_same_vendor_stream(device):
             assert other.native_handle() != kept.native_handle()
 
 
+def test_a_new_stream_is_not_the_one_that_another_thread_computes_on(device):
+    with device.current(), device.api.stream(compute := device.api.Stream(device.index)):
+        device.current_stream()
+
+    def create_more_than_torch_has():
+        for _ in range(40):
+            with device.create_stream() as stream:
+                assert stream.native.stream_id != compute.stream_id
+
+    in_new_thread(create_more_than_torch_has)
+
+
 def test_work_lives_until_it_ends_even_if_its_stream_is_dropped(device):
     memory, host = device.allocate(4096), device.allocate_host(4096)
     source = host.tensor[:]

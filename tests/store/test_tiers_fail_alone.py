@@ -8,6 +8,7 @@ import torch
 from kvhal import TensorStore
 from kvhal.tiers import health
 from kvhal.tiers.disk import DiskTier
+from kvhal.tiers.tier import AbandonedReadError
 from tests.engine.rig import CHUNK, RECORD_BYTES, Rig, eventually, records_in, tokens_of
 
 PROMPT = tokens_of(1, 8)
@@ -127,3 +128,19 @@ def test_a_tensor_store_gives_up_on_a_stopped_tier_and_not_on_a_busy_one(cpu, re
         assert tensors.get("name") is None
         with pytest.raises(OSError, match="remote tier"):
             tensors.put("name", tensor + 1)
+
+
+def test_the_late_bytes_of_an_abandoned_read_reach_no_other_record(cpu, open_rig, remote, monkeypatch):
+    fill(cpu, [PROMPT[:CHUNK]], remote_url=remote.url)
+    rig, buffers = open_rig(cpu, remote_url=remote.url, memory_size=f"{4 * RECORD_BYTES}B"), []
+
+    def abandon(_key, into):
+        buffers.append(into)
+        raise AbandonedReadError("it gave up")
+
+    monkeypatch.setattr(rig.cache.executor.store.tiers[0].tier, "read", abandon)
+    assert rig.restore(PROMPT[:CHUNK]).failure == "timeout"
+    assert rig.store(other := tokens_of(2, 3)).tokens == len(other)
+    (buffer,) = buffers
+    buffer[:] = bytes(len(buffer))
+    assert rig.restore(other).tokens_by_tier == {"memory": len(other)}

@@ -17,6 +17,7 @@ import kvhal
 from kvhal import Cache, SetupError
 from kvhal.tiers.contract import check_tier
 from kvhal.tiers.mooncake import address_of, name_of
+from kvhal.tiers.tier import AbandonedReadError
 from tests.engine.rig import CHUNK, eventually, tokens_of
 from tests.stores.scenarios import (
     LARGE,
@@ -141,6 +142,37 @@ def test_concurrent_reads_share_a_call_that_never_repeats_a_key(user):
         assert list(sizes) == [SLOT_BYTES] * len(asked)
     assert all(bytes(slot) == content for slot, (_, content) in zip(user.slots[1:], asked, strict=False))
     assert [len(call[0]) for call in user.arguments_of("batch_get_into")] == [3, 1, 1]
+
+
+@pytest.fixture
+def answer(user, monkeypatch):
+    """Has a call of the client give a code that this store cannot be made to give."""
+
+    def set_code(call, code):
+        with user.tier.connection() as client:
+            monkeypatch.setitem(vars(client), call, lambda *_: [code])
+
+    return set_code
+
+
+def test_a_read_that_outlasts_its_lease_is_a_miss(user, answer):
+    key, _ = user.put()
+    answer("batch_get_into", -707)
+    assert user.tier.read(key, user.slots[1]) is None
+
+
+def test_a_tenant_at_its_quota_is_a_full_store(user, answer):
+    answer("batch_put_from", -1700)
+    assert user.put() is None
+
+
+def test_a_transfer_that_the_client_gave_up_on_abandons_its_buffer(user, answer, monkeypatch):
+    key, _ = user.put()
+    answer("batch_get_into", -800)
+    assert user.tier.read(key, user.slots[1]) is None
+    monkeypatch.setattr("kvhal.tiers.mooncake._GIVES_UP_S", 0)
+    with pytest.raises(AbandonedReadError):
+        user.tier.read(key, user.slots[1])
 
 
 def test_look_ups_go_in_calls_of_512_keys(user):

@@ -63,7 +63,7 @@ def test_a_url_alone_lends_nothing(configure):
 
 
 def test_the_url_wins_over_the_file(configure):
-    options = "metadata_server=etcd://e:2379&protocol=Ascend&device_name=mlx5_0,mlx5_1&global_segment_size=0"
+    options = "metadata_server=etcd://e:2379&protocol=EFA&device_name=mlx5_0,mlx5_1&global_segment_size=0"
     content = {
         **FILE,
         "protocol": "rdma",
@@ -75,7 +75,7 @@ def test_the_url_wins_over_the_file(configure):
         "master_server_address": "other:2",
         "local_hostname": "node1",
         "metadata_server": "etcd://e:2379",
-        "protocol": "ascend",
+        "protocol": "efa",
         "device_name": "mlx5_0,mlx5_1",
         "global_segment_size": 0,
         "local_buffer_size": 7,
@@ -110,6 +110,8 @@ def test_sizes_mean_what_they_do_to_mooncake(configure, given, size_bytes):
         ("mooncake://m?protocl=s3cr3t", None, "unknown option; mooncake takes local_hostname"),
         ("mooncake://m?global_segment_size=-1", None, "global_segment_size is wrong"),
         ("mooncake://m?local_hostname=%00", None, "local_hostname is wrong"),
+        ("mooncake://m?protocol=Ascend", None, "protocol is ascend, .* use tcp or rdma"),
+        ("mooncake://m", {"protocol": "ascend"}, "protocol is ascend"),
         ("mooncake://m", "{", "MOONCAKE_CONFIG_PATH .* not JSON"),
         pytest.param("mooncake://m", "[" * 100_000, "not JSON", id="nested"),
         ("mooncake://m", [], "one object"),

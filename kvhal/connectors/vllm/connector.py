@@ -15,6 +15,7 @@ from kvhal.config.settings import Resolved, resolve
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
+from kvhal.connectors.vllm.refusals import accepted_groups
 from kvhal.connectors.vllm.scheduler import Scheduler
 from kvhal.connectors.vllm.worker import Worker
 from kvhal.errors import SetupError
@@ -40,15 +41,9 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         show_logs("INFO")
         # Both halves make the same checks, so a set-up that cannot work is refused on every rank.
-        _check_engine(vllm_config)
-        self._groups = versions.cached_groups(vllm_config, kv_cache_config)
         given = _resolve(self._kv_transfer_config)
+        self._groups = accepted_groups(vllm_config, kv_cache_config, given.settings)
         self._settings = _fit_chunks(given.settings, self._groups)
-        if _sidecar_copies(self._settings) and getattr(vllm_config.model_config, "enable_sleep_mode", False):
-            raise SetupError(
-                "transfer_mode is server, but sleep mode replaces the KV memory that the sidecar would hold "
-                "open; set transfer_mode to worker"
-            )
         self._beside_other_connectors = _require_recompute(self._kv_transfer_config, role)
         if self._settings.sparse is not None:
             from kvhal.connectors.vllm.sparse import check_connector
@@ -69,7 +64,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """In `server` mode the KV cache must be memory that another process can open."""
         settings = _resolve(kv_transfer_config).settings
         access = super().kv_cache_access(kv_transfer_config)
-        return type(access).LEGACY_IPC if _sidecar_copies(settings) else access
+        return type(access).LEGACY_IPC if settings.sidecar_copies else access
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler"):
@@ -210,32 +205,6 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
 def _resolve(kv_transfer_config: Any) -> Resolved:
     return resolve(kv_transfer_config.kv_connector_extra_config or {}, "kv_connector_extra_config")
-
-
-def _sidecar_copies(settings: Settings) -> bool:
-    return settings.server is not None and settings.transfer_mode == "server"
-
-
-def _check_engine(config: Any) -> None:
-    parallel = config.parallel_config
-    if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
-        raise SetupError(
-            "kvhal does not support prefill context parallelism; leave out --prefill-context-parallel-size"
-        )
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise SetupError(
-            "with external_launcher each rank has a scheduler of its own, and they would disagree on hits; "
-            "use --distributed-executor-backend mp or ray"
-        )
-    if getattr(getattr(config, "attention_config", None), "use_non_causal", False):
-        raise SetupError(
-            "with non-causal attention a prefix's KV depends on what follows; start without KVHalConnector"
-        )
-    if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
-        raise SetupError(
-            "this model's pooling needs every token of a prompt to be computed, so a hit is of no use to it; "
-            "start without KVHalConnector"
-        )
 
 
 def _fit_chunks(settings: Settings, groups: Sequence[versions.GroupInfo]) -> Settings:

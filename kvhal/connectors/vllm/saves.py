@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvhal.config.settings import log_once
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import Save
 from kvhal.connectors.vllm.search import Tracked, new_use_id
@@ -23,7 +24,8 @@ class _InFlight:
 
 
 class Saver:
-    def __init__(self, groups: Sequence[GroupInfo], index: Index, stats: Stats) -> None:
+    def __init__(self, groups: Sequence[GroupInfo], index: Index, stats: Stats, cache_config: Any) -> None:
+        self._cache_config = cache_config
         self.block_pool: Any = None
         self.unsent: list[Save] = []
         self._groups = groups
@@ -109,6 +111,13 @@ class Saver:
         for vllm_group, block_id, tokens in offers:
             group = positions[vllm_group]
             chunks, partial = divmod(tokens, self._index.space(group).chunk_tokens)
-            if chunks and not partial:
+            # The scheduler ends a prefill's steps on its own blocks, whose size may change after the start.
+            step_tokens, state_tokens = self._cache_config.block_size, self._groups[group].block_tokens
+            if step_tokens % state_tokens:
+                log_once(
+                    f"No recurrent state is saved, as it may be wrong: vLLM schedules by blocks of "
+                    f"{step_tokens} tokens, and states by {state_tokens}; give --block-size {state_tokens}"
+                )
+            elif chunks and not partial:
                 moves[group, chunks] = Move(group, chunks - 1, [block_id])
         return moves.values()

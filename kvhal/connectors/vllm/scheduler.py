@@ -2,13 +2,10 @@
 
 import itertools
 import logging
-import multiprocessing
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-
-from vllm import envs
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
@@ -38,7 +35,7 @@ class Scheduler:
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
         self._lookahead_tokens = versions.lookahead_tokens(config)
-        self._stops_with_requests = _runs_in_callers_process()
+        self._stops_with_requests = versions.runs_in_callers_process()
         # Such engines step together, so one with nothing to compute still holds up the others' requests.
         self._in_lockstep = config.parallel_config.data_parallel_size > 1
         self._role = config.kv_transfer_config.kv_role
@@ -53,7 +50,7 @@ class Scheduler:
             settings.timeout,
         )
         self.loader = Loader(groups, self._index, self.meter)
-        self.saver = Saver(groups, self._index, self.meter.stats)
+        self.saver = Saver(groups, self._index, self.meter.stats, config.cache_config)
         self._prefetcher = Prefetcher(len(groups), self._index, self._searcher)
         self._announcer = Announcer.if_wanted(config, kv_cache_config, groups, self._index)
         self._block_tables = versions.BlockTables()
@@ -300,9 +297,3 @@ def _must_compute_all(request: Any) -> bool:
     return any(
         getattr(request, name, False) for name in ("skip_reading_prefix_cache", "skip_reading_external_kv")
     )
-
-
-def _runs_in_callers_process() -> bool:
-    """Such an engine stops stepping at its last token, so nothing may be left for a later step."""
-    in_core_process = multiprocessing.current_process().name.startswith("EngineCore")
-    return not envs.VLLM_ENABLE_V1_MULTIPROCESSING and not in_core_process

@@ -2,7 +2,9 @@
 
 import functools
 import logging
+import multiprocessing
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -49,22 +51,22 @@ def installed_version() -> str:
         raise SetupError("vLLM is not installed here; install it, or use kvhal's Python API") from None
 
 
-def check_release(version: str) -> None:
-    tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED)
+def release_of(version: str) -> tuple[int, int] | None:
+    """None if the version does not say. A source build without its tags calls itself 0.1.devN."""
     try:
         parsed = Version(version)
     except InvalidVersion:
-        parsed = None
-    # A source build without its tags calls itself 0.1.devN, whatever it is.
-    if (
-        parsed
-        and parsed.release[:2] < TESTED[0]
-        and not (parsed.release[:2] == (0, 1) and parsed.is_devrelease)
-    ):
+        return None
+    return None if parsed.release[:2] == (0, 1) and parsed.is_devrelease else (parsed.major, parsed.minor)
+
+
+def check_release(version: str) -> None:
+    tested, release = ", ".join(f"{major}.{minor}" for major, minor in TESTED), release_of(version)
+    if release is not None and release < TESTED[0]:
         raise SetupError(
             f"vLLM {version} is not supported: it cannot recompute a load that fails. Use one of {tested}."
         )
-    if not parsed or parsed.release[:2] not in TESTED:
+    if release not in TESTED:
         log.warning("kvhal is tested with vLLM %s; this is %s, which it expects to work too", tested, version)
 
 
@@ -89,45 +91,26 @@ def asks_scheduler_for_stats_only_after_workers() -> bool:
     return not steps_for_pending_saves()
 
 
+def runs_in_callers_process() -> bool:
+    """Such an engine stops stepping at its last token, so nothing may be left for a later step."""
+    from vllm import envs
+
+    in_core_process = multiprocessing.current_process().name.startswith("EngineCore")
+    return not envs.VLLM_ENABLE_V1_MULTIPROCESSING and not in_core_process
+
+
+def note_pinned_memory() -> None:
+    """Otherwise vLLM-Ascend migrates the worker's pages after warm-up, which takes minutes for a pool."""
+    if note := getattr(sys.modules.get("vllm_ascend.cpu_binding"), "register_pinned_host_memory", None):
+        note()
+
+
 def cached_groups(config: Any, kv_cache_config: Any) -> list[GroupInfo]:
-    """The groups that a hit restores. Raises `SetupError` for a model that could not be restored exactly."""
-    if option := _option_that_moves_kv(config, kv_cache_config):
-        raise SetupError(
-            f"with {option}, a block id does not name all of a token's KV; start without that option or "
-            "without KVHalConnector"
-        )
+    """The groups that a hit restores. Raises `SetupError` for one that could not be restored exactly."""
     found = [_group(config, index, group) for index, group in enumerate(kv_cache_config.kv_cache_groups)]
-    groups = [group for group in found if group is not None]
-    if not groups:
+    if not (groups := [group for group in found if group is not None]):
         raise SetupError("this model keeps no KV cache; start it without KVHalConnector")
-    if (len(found) > 1 or groups[0].window_tokens) and not fails_loads_by_request():
-        raise SetupError(
-            f"vLLM {installed_version()} cannot recompute a failed load of a model with several KV cache "
-            "groups or a sliding window; use vLLM 0.32 or later (or, for a mix of full and sliding-window "
-            "layers, --disable-hybrid-kv-cache-manager)"
-        )
-    # vLLM-Ascend rejects kv_load_failure_policy=recompute for these, but checks before the connector sets it.
-    if config.device_config.device_type == "npu" and any(group.recurrent for group in groups):
-        raise SetupError(
-            "vLLM-Ascend cannot recompute a failed load of a model with recurrent layers; start without "
-            "KVHalConnector"
-        )
     return groups
-
-
-def _option_that_moves_kv(config: Any, kv_cache_config: Any) -> str | None:
-    """Each keeps KV on the host, outside the registered tensors, or in buffers that layers take turns in."""
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    transfer = getattr(kv_cache_config, "kv_transfer_config", None)
-    options = {
-        "HiSparse": getattr(config.attention_config, "hisparse_config", None) is not None,
-        "enable_kvpp": extra.get("enable_kvpp"),
-        "hamming_sparse": (extra.get("hamming_sparse") or {}).get("enabled"),
-        "sparse_kv_offload_config": (extra.get("sparse_kv_offload_config") or {}).get("enabled"),
-        "layerwise buffer reuse": transfer
-        and transfer.kv_connector_extra_config.get("_layerwise_reuse_layout"),
-    }
-    return next((name for name, value in options.items() if value and str(value).lower() != "false"), None)
 
 
 def _group(config: Any, index: int, group: Any) -> GroupInfo | None:

@@ -19,6 +19,7 @@ from kvhal.engine.moves import Job
 from kvhal.engine.shard import Result
 from kvhal.errors import SetupError
 from kvhal.hal import device_of, open_device
+from kvhal.sidecar.client import SidecarClient
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +76,16 @@ class Worker:
         self._hurry = threading.Event()
         self._released: set[str] = set()
         self._failed_blocks: set[int] = set()
-        self.cache.executor.store.watch(self._note_change)
+        (store := self.cache.executor.store).watch(self._note_change)
+        self._has_stepped = False
+        if isinstance(store, SidecarClient):
+            # vLLM captures its graphs before the first step. Pinning a pool meanwhile would break a capture.
+            store.may_connect = lambda: self._has_stepped
+        if not settings.sidecar_copies:
+            versions.note_pinned_memory()
 
     def begin_step(self, orders: Orders) -> None:
+        self._has_stepped = True
         # With a drafter, vLLM's first model runner calls `wait_for_save` on the last pipeline stage alone.
         if self._unstarted is not None:
             self.start_saves()

@@ -2,7 +2,10 @@
 
 import ctypes
 import functools
+import platform
 from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,7 +44,7 @@ def test_it_describes_itself(device):
     assert device.info.name == "Ascend910B3 (A2)"
     assert device.info.identity == "11111111-1111-1111-1111-111111111111"
     assert (device.info.versions["cann"], device.info.versions["driver"]) == ("9.0.0", "26.0.0")
-    assert device.capability(Feature.PINNED_HOST_MEMORY) == Capability(State.WORKS)
+    assert device.capability(Feature.PINNED_HOST_MEMORY).works
 
 
 @pytest.mark.parametrize("soc", ["Ascend910B", "Ascend910A", "Ascend310P3", "Ascend950PR_9599"])
@@ -173,6 +176,51 @@ def test_a_driver_without_the_newer_registration_gets_the_older(device):
     assert counted("aclrtHostRegister") == before + 1
 
 
+@pytest.fixture
+def on_linux(backend, monkeypatch):
+    def open_device(release):
+        monkeypatch.setattr(platform, "release", lambda: release)
+        return backend(1)
+
+    return open_device
+
+
+def locked_kib():
+    return int(Path("/proc/self/status").read_text().partition("VmLck:")[2].split()[0])
+
+
+@pytest.mark.parametrize("release", ["4.19.90-52.22.v2207.ky10.aarch64", "5.10.0-60.18.0.50.oe2203.aarch64"])
+def test_on_an_old_linux_memory_is_locked_while_it_is_registered(on_linux, release):
+    device, before = on_linux(release), locked_kib()
+    assert "ulimit -l" in device.capability(Feature.PINNED_HOST_MEMORY).reason
+    with switched(swapping_linux=1), device.allocate_host(16384, segment_bytes=8192) as host:
+        assert (host.pinned, locked_kib()) == (True, before + 16)
+    assert locked_kib() == before
+    with switched(mappings_full=1):
+        assert (device.allocate_host(4096).pinned, locked_kib()) == (False, before)
+
+
+def test_memory_that_cannot_be_locked_there_is_not_registered(on_linux, monkeypatch, caplog):
+    monkeypatch.setattr(ascend, "_libc", lambda: SimpleNamespace(mlock=lambda *_: -1))
+    before = counted("aclrtHostRegisterV2")
+    assert not on_linux("5.10.0").allocate_host(4096).pinned
+    assert counted("aclrtHostRegisterV2") == before
+    assert "mlock failed" in caplog.text
+
+
+def test_on_a_newer_linux_nothing_is_locked(on_linux):
+    device = on_linux("5.15.0-91-generic")
+    assert device.capability(Feature.PINNED_HOST_MEMORY) == Capability(State.WORKS)
+    with switched(swapping_linux=1):
+        assert not device.allocate_host(4096).pinned
+
+
+def test_memory_that_the_driver_will_not_map_is_still_pinned(on_linux):
+    with switched(mappings_full=1):
+        host = on_linux("6.6.0").allocate_host(4096)
+    assert (host.pinned, host.device_address) == (True, None)
+
+
 def test_a_fault_on_the_device_is_the_hals_error(device):
     event = device.create_stream().record()
     with switched(fail_aclrtQueryEventStatus=507035), pytest.raises(DeviceError, match="507035"):
@@ -203,11 +251,12 @@ def test_the_fake_holds_copies_to_the_vendors_limits(device):
         )
 
     with device.current():
-        assert batch(range(4097)) == INVALID
         assert batch([4095], size=2) == INVALID
         assert batch([0], places=(HOST, 0, DEVICE, 0)) == INVALID
         assert copy_async(at + 1024, at + 32, 64, ON_DEVICE, stream.native_handle()) == INVALID
+        tasks = counted("copy_tasks")
         assert batch(range(4096)) == 0
+        assert counted("copy_tasks") == tasks + 4096
         library().aclrtGetLastError(0)
     stream.synchronize(30)
     assert bytes(host.view) == data[1:4097] + data[4096:]

@@ -125,6 +125,13 @@ def test_submitted_work_can_call_the_driver_from_a_new_thread(device):
     assert counted("cuMemcpyBatchAsync") == before + 1
 
 
+def test_under_wsl_the_batched_copy_is_never_called(device):
+    before = counted("cuMemcpyBatchAsync")
+    with switched(wsl=1):
+        assert_copies_one_by_one(device, "as under WSL2")
+    assert counted("cuMemcpyBatchAsync") == before
+
+
 def test_dma_loops_where_the_driver_offers_no_batched_copy(device):
     with switched(fail_cuGetProcAddress_v2=1):
         assert_copies_one_by_one(device, "the driver has no cuMemcpyBatchAsync")

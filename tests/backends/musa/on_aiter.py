@@ -51,6 +51,7 @@ def test_otherwise_it_is_not_imported_and_native_is_the_batched_copy(untried, mo
         (lambda patch: patch.setitem(sys.modules, "musa_aiter", None), "musa_aiter does not load"),
         (lambda patch: patch.delattr(musa_aiter, "lmcache_mla_buffer_to_paged"), "has no lmcache_mla_buffer"),
         (lambda patch: patch.setenv("FAKE_aiter_abi_version", "2"), "has ABI version 2"),
+        (lambda patch: patch.setenv("FAKE_aiter_compiled", "0"), "lacks its compiled library"),
         (
             lambda patch: patch.setattr(musa_aiter, "lmcache_mla_paged_to_buffer", lambda *_: True),
             "wrong bytes",
@@ -92,7 +93,7 @@ def test_the_fake_rejects_what_the_vendor_does_not_list_or_take(device):
     buffer, slots = torch.empty_like(layer)[None].transpose(1, 2), torch.tensor([0, 1]).to(layer.device)
     gather = musa_aiter.lmcache_mla_paged_to_buffer
     assert gather([layer], buffer, slots, 1, 16)
-    assert len([name for name in dir(musa_aiter) if not name.startswith("__")]) == 3
+    assert len([name for name in dir(musa_aiter) if not name.startswith("__")]) == 4
     with pytest.raises(TypeError, match="stream"):
         gather([layer], buffer, slots, 1, 16, stream=0)
     for wrong in ((buffer[0], slots), (buffer, slots.cpu()), (buffer.view(torch.int16), slots)):

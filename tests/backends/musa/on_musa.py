@@ -7,12 +7,23 @@ import torch
 import torch_musa
 
 from kvhal.hal import UnavailableError
+from kvhal_kernels.dma import DmaKernel
+from tests.backends.paged import assert_copies_one_by_one
 from tests.fakes import library, switched
 
 
 def test_it_describes_itself(device):
     assert device.info.identity.endswith("/0000:C2:00.0")
     assert (device.info.versions["torch_musa"], device.info.versions["musa"]) == ("2.7.1", "40300")
+
+
+@pytest.mark.parametrize("part", ["driver", "runtime"])
+@pytest.mark.parametrize(("older", "newer"), [(40300, 50100), (5000, 5010)])
+def test_the_batched_copy_needs_both_parts_of_musa_5_1(device, part, older, newer):
+    with switched(**{f"{part}_version": older}):
+        assert_copies_one_by_one(device, f"the {part} is older than MUSA 5.1")
+    with switched(**{f"{part}_version": newer}):
+        assert DmaKernel(device).describe() == "musaMemcpyBatchAsync"
 
 
 def test_a_missing_driver_is_named(backend):

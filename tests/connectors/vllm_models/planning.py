@@ -47,10 +47,10 @@ def chunked():
     return managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=32)
 
 
-def recurrent():
-    """Two states, padded to the page of `full()`."""
+def recurrent(block_tokens=32):
+    """Two states, padded to the page of `full` with such blocks."""
     fields = {"shapes": ((3, 96), (2, 32, 32)), "dtypes": (torch.bfloat16, torch.float32)}
-    fields |= {"block_size": 32, "page_size_padded": 16384}
+    fields |= {"block_size": block_tokens, "page_size_padded": 512 * block_tokens}
     if RELEASE < (0, 35):
         return interface.MambaSpec(**fields, mamba_cache_mode="align")
     return managers.MambaManager.layer_config(interface.MambaSpec(**fields), enable_prefix_caching=True)

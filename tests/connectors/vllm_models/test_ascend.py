@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvhal.connectors.vllm import versions
+from kvhal.config import Settings
+from kvhal.connectors.vllm.refusals import accepted_groups
 from kvhal.errors import SetupError
 from tests.connectors.vllm_models import planning
 from tests.connectors.vllm_models.engine import engine_config
@@ -148,10 +149,10 @@ def test_overlapping_views_are_refused(config):
 def test_options_that_move_kv_are_refused(config, option, on, off):
     planned = plan(config, [mla()])
     config.additional_config = {option: off}
-    assert versions.cached_groups(config, planned)
+    assert accepted_groups(config, planned, Settings())
     config.additional_config = {option: on}
     with pytest.raises(SetupError, match=option):
-        versions.cached_groups(config, planned)
+        accepted_groups(config, planned, Settings())
 
 
 def test_layerwise_buffer_reuse_is_refused(config):
@@ -160,10 +161,10 @@ def test_layerwise_buffer_reuse_is_refused(config):
         kv_connector_extra_config={"_layerwise_reuse_layout": object()}
     )
     with pytest.raises(SetupError, match="layerwise buffer reuse"):
-        versions.cached_groups(config, planned)
+        accepted_groups(config, planned, Settings())
 
 
 def test_recurrent_layers_are_refused(config):
     who = "vLLM-Ascend" if RELEASE >= (0, 32) else r"vLLM 0\.23\S*"
     with pytest.raises(SetupError, match=f"{who} cannot recompute a failed load"):
-        versions.cached_groups(config, plan(config, [full(), planning.recurrent()]))
+        accepted_groups(config, plan(config, [full(), planning.recurrent()]), Settings())

@@ -1,7 +1,10 @@
 """One scenario at a time on the real scheduler. The simulated ranks check every byte that a request reads."""
 
+import contextlib
 import logging
+import sys
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -12,10 +15,14 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.request import RequestStatus
 
 from kvhal import SetupError
+from kvhal.config import load_settings
 from kvhal.connectors.vllm import worker
+from kvhal.sidecar.client import PING_S
+from kvhal.sidecar.server import Sidecar
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.registry import configured_tiers
 from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECURRENT, continue_sequence
+from tests.engine.rig import eventually
 from tests.tiny_models import random_prompt
 
 PROMPT = random_prompt(0, 4 * CHUNK + 5)
@@ -451,3 +458,26 @@ def test_figures_come_now_and_then_while_decoding_and_always_at_the_end(
     assert engine.counts["stored_bytes"] == while_decoding
     engine.settle()
     assert engine.counts["stored_bytes"] == 7
+
+
+def test_a_late_sidecars_pool_is_pinned_only_once_graphs_have_been_captured(start_engine, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "socket"
+    engine = start_engine(ranks=1, server=str(path))
+    with contextlib.closing(Sidecar(path, load_settings({"memory_size": "1MiB"}))) as sidecar:
+        eventually(lambda: sidecar.connections)  # The scheduler's, which pins nothing.
+        time.sleep(3 * PING_S)
+        assert not engine.ranks[0].device.pinned
+        engine.serve([3])
+        eventually(lambda: engine.caches[0].stats()["tier_healthy.sidecar"])
+        assert engine.ranks[0].device.pinned
+        engine.serve(PROMPT)
+        engine.forget_device_cache()
+        assert engine.serve(PROMPT) == {"memory": 4 * CHUNK}
+
+
+def test_vllm_ascend_is_told_not_to_migrate_the_pool(start_engine, monkeypatch):
+    told = []
+    binding = SimpleNamespace(register_pinned_host_memory=lambda: told.append(True))
+    monkeypatch.setitem(sys.modules, "vllm_ascend.cpu_binding", binding)
+    start_engine(ranks=1)
+    assert told == [True]

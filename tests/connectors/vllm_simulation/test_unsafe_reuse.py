@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from kvhal import SetupError
 from kvhal.connectors.vllm import worker
-from tests.connectors.vllm_simulation.engine import CHUNK
+from tests.connectors.vllm_simulation.engine import CHUNK, RECURRENT
 from tests.tiny_models import random_prompt
 
 PROMPT = random_prompt(0, 4 * CHUNK + 5)
@@ -41,6 +41,16 @@ def pooling(sequence, token="ALL"):
 def test_an_engine_that_cannot_resume_from_a_hit_is_refused(start_engine, adjust, message):
     with pytest.raises(SetupError, match=message):
         start_engine(adjust=adjust)
+
+
+@pytest.mark.parametrize(("step_tokens", "restored"), [(16, {"memory": 4 * 16}), (8, {})])
+def test_a_state_is_saved_only_if_the_scheduler_ends_steps_on_its_blocks(start_engine, step_tokens, restored):
+    engine = start_engine(groups=RECURRENT, ranks=1)
+    engine.scheduler.cache_config.block_size = step_tokens  # As vLLM does to itself after the start.
+    engine.serve(prompt := PROMPT[: 4 * 16 + 5])
+    engine.scheduler.cache_config.block_size = 16
+    engine.forget_device_cache()
+    assert engine.serve(prompt) == restored
 
 
 def test_pooling_of_the_last_token_hits(start_engine):

@@ -7,7 +7,6 @@
 
 #include "common.h"
 
-constexpr size_t most_batch_entries = 4096;
 constexpr uintptr_t on_device_alignment = 64;
 
 static bool on_device(const void* pointer) { return fake::place_of(pointer, 1) == fake::Place::device; }
@@ -42,15 +41,16 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
   return ACL_SUCCESS;
 }
 
+// On A2 and A3 the runtime loops: each entry is checked, and then becomes a task of its own.
 aclError aclrtMemcpyBatchAsync(void** targets, size_t* rooms, void** sources, size_t* sizes, size_t entries,
                                aclrtMemcpyBatchAttr* attributes, size_t* firsts, size_t attribute_count,
                                size_t* failed, aclrtStream stream) {
   ENTER_ON_STREAM(stream);
   REQUIRE(failed, ACL_ERROR_RT_PARAM_INVALID);
   *failed = SIZE_MAX;
-  REQUIRE(entries > 0 && entries <= most_batch_entries, ACL_ERROR_RT_PARAM_INVALID);
+  REQUIRE(entries > 0, ACL_ERROR_RT_PARAM_INVALID);
   REQUIRE(attribute_count > 0 && attribute_count <= entries && firsts[0] == 0, ACL_ERROR_RT_PARAM_INVALID);
-  std::vector<fake::Copy> batch;
+  fake::count("copy_calls");
   for (size_t entry = 0, current = 0; entry < entries; entry++) {
     *failed = entry;
     if (current + 1 < attribute_count && firsts[current + 1] == entry) current++;
@@ -63,11 +63,11 @@ aclError aclrtMemcpyBatchAsync(void** targets, size_t* rooms, void** sources, si
     REQUIRE(about.dstLoc.type == attributes[0].dstLoc.type, ACL_ERROR_RT_PARAM_INVALID);
     REQUIRE(std::count(about.rsv, std::end(about.rsv), 0) == sizeof about.rsv, ACL_ERROR_RT_PARAM_INVALID);
     REQUIRE(sizes[entry] > 0, ACL_ERROR_RT_PARAM_INVALID);
-    batch.push_back({targets[entry], sources[entry], sizes[entry]});
+    fake::Copy copy{targets[entry], sources[entry], sizes[entry]};
     aclrtMemcpyKind kind = to_device ? ACL_MEMCPY_HOST_TO_DEVICE : ACL_MEMCPY_DEVICE_TO_HOST;
-    if (aclError status = check_copy(batch.back(), rooms[entry], kind)) return status;
+    if (aclError status = check_copy(copy, rooms[entry], kind)) return status;
+    fake::queue({copy}, as_stream(stream));
   }
   *failed = SIZE_MAX;
-  fake::copy(std::move(batch), as_stream(stream));
   return ACL_SUCCESS;
 }

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstring>
 
 #include "common.h"
@@ -40,7 +41,11 @@ aclError aclrtPointerGetAttributes(const void* pointer, aclrtPtrAttributes* attr
   return ACL_SUCCESS;
 }
 
+// POSIX has msync refuse to invalidate locked pages.
+static bool is_locked(void* start, size_t size) { return msync(start, size, MS_INVALIDATE) && errno == EBUSY; }
+
 static aclError register_host(void* start, size_t size) {
+  REQUIRE(!fake::number("swapping_linux", 0) || is_locked(start, size), ACL_ERROR_RT_PARAM_INVALID);
   fake::Pinning outcome = fake::pin(start, size);
   REQUIRE(outcome != fake::Pinning::unaligned, ACL_ERROR_RT_PARAM_INVALID);
   REQUIRE(outcome != fake::Pinning::overlaps, ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
@@ -51,6 +56,7 @@ static aclError register_host(void* start, size_t size) {
 aclError aclrtHostRegisterV2(void* start, uint64_t size, uint32_t flags) {
   ENTER_ON_DEVICE();
   REQUIRE(flags && !(flags & ~(ACL_HOST_REG_MAPPED | ACL_HOST_REG_PINNED)), ACL_ERROR_RT_PARAM_INVALID);
+  REQUIRE(!(flags & ACL_HOST_REG_MAPPED) || !fake::number("mappings_full", 0), ACL_ERROR_RT_MEMORY_ALLOCATION);
   return register_host(start, size);
 }
 

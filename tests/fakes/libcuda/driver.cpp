@@ -53,6 +53,14 @@ CUresult cuDeviceGet(CUdevice* device, int index) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  ENTER();
+  REQUIRE(device >= 0 && device < fake::device_count(), CUDA_ERROR_INVALID_DEVICE);
+  REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, CUDA_ERROR_INVALID_VALUE);
+  *value = !fake::number("wsl", 0);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetPCIBusId(char* address, int length, CUdevice device) {
   ENTER();
   strncpy(address, fake::pci_address(fake::card_of(device)).c_str(), length);
@@ -133,6 +141,7 @@ extern "C" CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* source
     REQUIRE(sizes[entry] > 0 && fake::is_valid(batch.back()), CUDA_ERROR_INVALID_VALUE);
   }
   *failed = SIZE_MAX;
+  if (fake::number("wsl", 0)) return CUDA_SUCCESS;  // The device faults on the host's addresses later.
   fake::copy(std::move(batch), as_stream(stream));
   return CUDA_SUCCESS;
 }

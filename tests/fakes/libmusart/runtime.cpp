@@ -28,7 +28,13 @@ const char* musaGetErrorString(int status) {
 
 int musaDriverGetVersion(int* version) {
   ENTER();
-  *version = fake::number("driver_version", 40300);
+  *version = fake::number("driver_version", 50100);
+  return success;
+}
+
+int musaRuntimeGetVersion(int* version) {
+  ENTER();
+  *version = fake::number("runtime_version", 50100);
   return success;
 }
 

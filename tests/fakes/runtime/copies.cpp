@@ -12,10 +12,15 @@ bool is_valid(const Copy& copy) {
 }
 
 void copy(std::vector<Copy> batch, Stream* stream) {
+  count("copy_calls");
+  queue(std::move(batch), stream);
+}
+
+void queue(std::vector<Copy> batch, Stream* stream) {
   bool pageable = std::any_of(batch.begin(), batch.end(), [](const Copy& one) {
     return place_of(one.target, one.size) == Place::pageable || place_of(one.source, one.size) == Place::pageable;
   });
-  count("copy_calls");
+  count("copy_tasks");
   count("copy_entries", batch.size());
   enqueue(stream, [batch = std::move(batch)] {
     for (auto one = batch.rbegin(); one != batch.rend(); ++one) memmove(one->target, one->source, one->size);

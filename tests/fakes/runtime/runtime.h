@@ -73,5 +73,7 @@ struct Copy {
 bool is_valid(const Copy& copy);
 // Entries run last to first, as drivers promise no order. With pageable memory this waits for the stream.
 void copy(std::vector<Copy> batch, Stream* stream);
+// One task of a call that the caller counts.
+void queue(std::vector<Copy> batch, Stream* stream);
 
 }  // namespace fake

@@ -18,6 +18,10 @@ def native_lmcache_kv_transfer_abi_version():
     return operators.runtime.number(b"aiter_abi_version", 1)
 
 
+def is_native_lmcache_kv_transfer_available():
+    return bool(operators.runtime.number(b"aiter_compiled", 1))
+
+
 def lmcache_mla_paged_to_buffer(kvcaches, memory_tensor, slot_mapping, block_size, head_size):
     def gather(layers, buffer, slots):
         for layer, rows in zip(layers, buffer[0], strict=True):
