@@ -4,6 +4,7 @@ Handles are opened on a simulated device, which knows one memory of its own and 
 """
 
 import contextlib
+import dataclasses
 import mmap
 import os
 import socket
@@ -83,6 +84,11 @@ class Requests:
         stack.enter_context(mock.patch.object(workers, "_complete", complete_and_look))
         stack.enter_context(mock.patch.object(workers.log, "exception", note_logged))
 
+    def small_store(self):
+        """One lease that waits for nothing. A recorded store has as many as its timing gave it."""
+        batch = dataclasses.replace(self.batch, records=self.batch.records[:1])
+        return [p.Open(batch, writes=True), p.Commit(0), p.Next(), p.End()]
+
     def seeds(self):
         heard, ping, changes = self.heard, p.Ping({"stored_tokens": 16}), p.TakeChanges()
         share, storing, restoring = heard["share"], heard["run store"], heard["run restore"]
@@ -90,11 +96,11 @@ class Requests:
         conversations = (
             *(heard[name] for name in ("lookup", "store", "restore", "survey", "clear")),
             heard["store"][:1],  # The client goes with a lease.
-            [changes, *heard["store"], changes, *heard["restore"], changes],
+            [changes, *self.small_store(), changes, *heard["restore"], changes],
             [*share, *storing, *restoring],
             [*share, *restoring, *storing, p.Hurry(), *share, p.Share(2, b"")],
             [ping, p.Flush(), p.Ping({})],
-            [ping, *heard["store"], *upkeep],
+            [ping, *self.small_store(), *upkeep],
         )
         return [stream_of([HELLO, *messages]) for messages in conversations]
 

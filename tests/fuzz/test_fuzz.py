@@ -115,7 +115,7 @@ def test_the_request_seeds_move_records_in_server_mode(requests):
 
 def test_no_client_can_make_a_survey_too_large_to_send(requests):
     huge = dataclasses.replace(requests.batch.spaces[0], chunk_tokens=1 << 48, block_bytes=1 << 48)
-    redefining = [*requests.heard["store"], p.Open(Batch([huge], [], []), writes=True), p.End()]
+    redefining = [*requests.small_store(), p.Open(Batch([huge], [], []), writes=True), p.End()]
     for messages in ([p.Ping({"stored_bytes": (1 << 63) - 1})] * 3, redefining):
         replies = requests.run(stream_of([HELLO, *messages, p.Survey()]))
         assert p.Surveyed in map(type, replies)
