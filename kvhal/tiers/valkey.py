@@ -38,7 +38,7 @@ HASH_SLOTS = 16384
 _NAMES_PER_SCAN = 1000
 _KEYS_PER_BATCH = 256
 # Each refused write has sent its record in vain, so it evicts for the next few too: this share of a sample.
-_VICTIM_SHARE = 32
+_VICTIM_SHARE = 16
 _SCANS_PER_SAMPLE = 3
 _EVICTIONS_PER_WRITE = 3
 # Short, so that an attempt made while the server was away does not delay the next.
@@ -200,11 +200,15 @@ class ValkeyTier(Tier):
         """Delete the lowest ranks in a sample of the key's server. False if that would not make room."""
         route = [self._glide.SlotIdRoute(self._glide.SlotType.PRIMARY, hash_slot(key))] * self._cluster
         owner, names = self._owner(key), []
-        for _ in range(_SCANS_PER_SAMPLE):  # Each sample goes on where the last one ended.
-            cursor = self._cursors.get(owner, b"0")
+        first = cursor = self._cursors.get(owner, b"0")  # Each sample goes on where the last one ended.
+        for _ in range(_SCANS_PER_SAMPLE):
             command = ["SCAN", cursor, "MATCH", f"{_PREFIX}*", "COUNT", str(_NAMES_PER_SCAN)]
-            self._cursors[owner], some = client.custom_command(command, *route)
+            cursor, some = client.custom_command(command, *route)
             names += some
+            if cursor == b"0" and first == b"0":  # It has seen every key.
+                break
+            first = b"0" if cursor == b"0" else first
+        self._cursors[owner] = cursor
         if not (keys := list(sample := _by_record(names))):
             return False
         ranks = list(map(_number, client.mget(list(map(_rank_name, keys)))))
