@@ -33,6 +33,7 @@ class Lane:
     env: str | None = None
     runner: list[str] | None = None
     quick: bool = False
+    by_name: bool = False
     needs_cpu_torch: bool = False
 
 
@@ -117,7 +118,7 @@ def make_parser(lanes: list[Lane]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ci/test",
         usage="ci/test [LANE ...] [--jobs N] [--matrix] [-- ARGUMENT ...]",
-        description="Runs every lane that needs no accelerator, or those named.\n"
+        description="Runs the default lanes, which need no accelerator, or those named.\n"
         f"Environments are kept in {environments.HOME} (CI_ENV_DIR).",
         epilog="\n".join(["lanes:", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -136,7 +137,7 @@ def main() -> int:
     known = [lane.name for lane in lanes]
     if unknown := set(arguments.names) - {*known, "quick"}:
         parser.error(f"no lane {', '.join(sorted(unknown))}; use {', '.join(known)} or quick")
-    names = arguments.names or [lane.name for lane in lanes if lane.runner is None]
+    names = arguments.names or [lane.name for lane in lanes if lane.runner is None and not lane.by_name]
     # They start in the file's order, which is the longest first.
     chosen = [lane for lane in lanes if lane.name in names or (lane.quick and "quick" in names)]
     if arguments.matrix:

@@ -55,6 +55,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: ci/test "$LANE"
         env:
           LANE: ${{ matrix.lane }}

@@ -22,7 +22,8 @@ _STREAM_POOL = 32
 # waited, which bounds both the latency that it adds and how often it takes the GIL.
 _POLL_SHARE = 1 / 32
 _LONGEST_POLL_S = 0.0005
-_LOSS_CHECK_S = 0.05
+# Asking whether a stream is idle can stop the model's thread until a plug-in has handed over all its work.
+_LOSS_CHECK_S = 0.5
 
 
 class Mark:

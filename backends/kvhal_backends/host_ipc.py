@@ -5,7 +5,6 @@ it through the owner's entry in /proc, which needs the same user and process nam
 """
 
 import ctypes
-import fcntl
 import mmap
 import os
 import secrets
@@ -18,6 +17,7 @@ from typing import ClassVar
 import torch
 
 from kvhal.hal import DeviceError, Token
+from kvhal.memory_file import create_memory_file
 
 _LONGEST_POLL_S = 0.001
 
@@ -32,18 +32,13 @@ class SharedBytes(mmap.mmap):
 
     @staticmethod
     def unavailable() -> str | None:
-        if not hasattr(os, "memfd_create"):
-            return "this Python was built without os.memfd_create"
         return None if os.path.isdir("/proc/self/fd") else "/proc is not mounted"
 
     @classmethod
     def create(cls, size_bytes: int) -> "SharedBytes":
         name = f"kvhal-{secrets.token_hex(8)}"
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = create_memory_file(name, size_bytes)
         try:
-            os.ftruncate(descriptor, size_bytes)
-            # A peer that shrank the file would crash every process that maps it.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             shared = cls(descriptor, size_bytes)
         except OSError:
             os.close(descriptor)

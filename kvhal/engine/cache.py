@@ -87,7 +87,8 @@ class Cache(AbstractContextManager["Cache"]):
                 "block_tokens": group.block_tokens,
             }
             shape = (chunk_tokens, group.block_tokens, group.window_tokens, group.table.block_bytes)
-            spaces.append(KeySpace(KeySpace.digest_of(identity), canonical(words), *shape))
+            digest = KeySpace.digest_of(identity)
+            spaces.append(KeySpace(digest, canonical(words), *shape, group.window_aligned))
         attachment = Attachment(spaces, [group.table for group in groups])
         self.executor.attach(attachment)
         return Shard(self.executor, attachment)

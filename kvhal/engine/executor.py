@@ -8,12 +8,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from kvhal.config import Settings
 from kvhal.config.values import format_size
 from kvhal.engine import exports
 from kvhal.engine.delegator import Delegator
+from kvhal.engine.hold import Hold
 from kvhal.engine.moves import Job
 from kvhal.engine.transfer import Attachment, Outcome, Transfer
 from kvhal.errors import SetupError
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 Report = TypeVar("Report")
 
 # Several, so that a hit in memory need not wait behind one from a slow tier.
-_RESTORE_THREADS = 4
+_READ_THREADS = 4
 _MOST_QUEUED_STORES = 1024
 _MOST_QUEUED_PREFETCHES = 16
 
@@ -53,7 +55,7 @@ class Executor:
         with contextlib.ExitStack() as undo:
             self._restorers, self._storer, self._prefetcher = (
                 undo.enter_context(contextlib.closing(Workers(f"kvhal-{name}", threads)))
-                for name, threads in (("restore", _RESTORE_THREADS), ("store", 1), ("prefetch", 1))
+                for name, threads in (("restore", _READ_THREADS), ("store", 1), ("prefetch", _READ_THREADS))
             )
             self.store = self._open_store(engines_on_host, engine_id)
             self._close_workers = undo.pop_all().close
@@ -84,14 +86,15 @@ class Executor:
         after: Event,
         hurry: threading.Event | None,
         report: Callable[[Outcome], Report],
+        hold: Hold | None = None,
     ) -> "Future[Report]":
-        """A store has a `hurry`, and a restore has none."""
+        """A store has a `hurry`, and a restore has none. A restore with a `hold` copies from that."""
         if hurry is not None and self._storer.unfinished >= _MOST_QUEUED_STORES:
             dropped: Future[Report] = Future()
             dropped.set_result(report(Outcome.of_nothing(job, "no_room")))
             return dropped
         workers = self._restorers if hurry is None else self._storer
-        future = workers.submit(lambda: report(self._run(attachment, job, after, hurry)))
+        future = workers.submit(lambda: report(self._run(attachment, job, after, hurry, hold)))
         exports.keep_in_place(attachment, future)
         return future
 
@@ -106,6 +109,9 @@ class Executor:
 
         if self._prefetcher.unfinished < _MOST_QUEUED_PREFETCHES:
             self._prefetcher.run(read)
+
+    def hold(self, attachment: Attachment, job: Job) -> "Future[Hold]":
+        return self._prefetcher.submit(partial(Hold, self.store, attachment.spaces, job, self._note_progress))
 
     def figures(self) -> Counter[str]:
         figures = self.store.figures()
@@ -177,7 +183,9 @@ class Executor:
     def _note_progress(self) -> None:
         self._steps_made += 1
 
-    def _run(self, attachment: Attachment, job: Job, after: Event, hurry: threading.Event | None) -> Outcome:
+    def _run(
+        self, attachment: Attachment, job: Job, after: Event, hurry: threading.Event | None, hold: Hold | None
+    ) -> Outcome:
         try:
             if self._copier is None:
                 assert self.delegator is not None
@@ -188,13 +196,16 @@ class Executor:
                 job, attachment.tables, self._copier, stream, self.host, after, progress, overdue_s
             )
             if hurry is None:
-                return transfer.restore(self.store.read(batch))
+                return transfer.restore(hold.leases_for(job) if hold else self.store.read(batch))
             return transfer.store(self.store.write(batch, hurry.is_set))
         except StoreError as error:
             return Outcome.of_nothing(job, error.failure)
         except Exception:
             log.exception("A transfer failed; its tokens are treated as not cached")
             return Outcome.of_nothing(job, "device_error")
+        finally:
+            if hold is not None:
+                hold.release()
 
     def _stream(self, *, urgent: bool) -> Stream:
         """Each thread has its own, so that a failure reaches only the transfer that caused it."""

@@ -15,6 +15,7 @@ class Group:
     Each tensor has its blocks along `block_axis`, with any shape and strides; a block covers
     `block_tokens` tokens. To resume at some position the engine needs every token before it or, with
     `window_tokens`, only that many: a sliding window, or 1 for a recurrent state kept in the last block.
+    With `window_aligned` it needs only those since the last multiple of `window_tokens`.
     `token_axis`, where the layout has one, lets single tokens be read and written.
     """
 
@@ -26,12 +27,14 @@ class Group:
         block_axis: int = 0,
         window_tokens: int | None = None,
         token_axis: int | None = None,
+        window_aligned: bool = False,
     ) -> None:
         for name, count in (("block_tokens", block_tokens), ("window_tokens", window_tokens)):
             if not (isinstance(count, int) and count > 0) and (name, count) != ("window_tokens", None):
                 raise SetupError(f"{name} is {count!r}; give a whole number of tokens from 1")
         self.block_tokens = block_tokens
         self.window_tokens = window_tokens
+        self.window_aligned = bool(window_aligned)
         layers = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
         if strangers := [type(layer).__name__ for layer in layers if not isinstance(layer, torch.Tensor)]:
             raise SetupError(f"a group holds a {strangers[0]}; give a flat list of tensors")

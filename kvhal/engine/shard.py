@@ -16,6 +16,7 @@ import torch
 
 from kvhal.config.values import format_size
 from kvhal.engine.executor import Executor
+from kvhal.engine.hold import Hold
 from kvhal.engine.lookup import find_hit, tokens_by_tier
 from kvhal.engine.moves import Job, Move, blocks_to_store, restore_moves
 from kvhal.engine.transfer import Attachment, Outcome
@@ -134,7 +135,12 @@ class Shard:
     def run_prefetch(self, job: Job) -> None:
         self._executor.prefetch(self._attachment, job)
 
-    def run_restore(self, job: Job, start_token: int, after: Event, label: str = "") -> "Future[Result]":
+    def run_hold(self, job: Job) -> "Future[Hold]":
+        return self._executor.hold(self._attachment, job)
+
+    def run_restore(
+        self, job: Job, start_token: int, after: Event, label: str = "", hold: Hold | None = None
+    ) -> "Future[Result]":
         started = time.monotonic()
         end_token = max(len(job.hashes) * self.chunk_tokens, start_token)
 
@@ -162,7 +168,7 @@ class Shard:
                 )
             return result
 
-        return self._executor.submit(self._attachment, job, after, None, report)
+        return self._executor.submit(self._attachment, job, after, None, report, hold)
 
     def _result(self, tokens: int, outcome: Outcome, tiers: Mapping[str, int], started: float) -> Result:
         failed_at = None if outcome.failed_chunk is None else outcome.failed_chunk * self.chunk_tokens

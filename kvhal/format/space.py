@@ -30,6 +30,8 @@ class KeySpace:
     block_tokens: Size
     window_tokens: Size | None
     block_bytes: Size
+    window_aligned: bool = False
+    """Whether the window starts at a multiple of its size, as in chunked local attention, or slides."""
 
     @staticmethod
     def digest_of(identity: Mapping[str, object]) -> bytes:
@@ -59,8 +61,15 @@ class KeySpace:
 
     def first_needed_token(self, start_token: int, end_token: int) -> int:
         """To resume at `end_token`, when the device already holds what resuming at `start_token` takes."""
-        return max(start_token, end_token - self.window_tokens) if self.window_tokens else start_token
+        return max(start_token, first_needed_token(end_token, self.window_tokens, self.window_aligned))
 
     def needed_chunks(self, start_token: int, end_chunk: int) -> range:
         first = self.first_needed_token(start_token, end_chunk * self.chunk_tokens)
         return range(first // self.chunk_tokens, end_chunk)
+
+
+def first_needed_token(position: int, window_tokens: int | None, window_aligned: bool) -> int:
+    """The first token whose KV is needed to compute on from `position`."""
+    if window_tokens is None:
+        return 0
+    return max(position - (position % window_tokens if window_aligned else window_tokens), 0)

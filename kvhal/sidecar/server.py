@@ -1,7 +1,6 @@
 """The sidecar: a `LocalStore` whose pool engines map, behind a socket that only its owner can open."""
 
 import contextlib
-import fcntl
 import logging
 import mmap
 import os
@@ -20,6 +19,7 @@ from kvhal.config import Settings
 from kvhal.config.settings import log_once
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
+from kvhal.memory_file import create_memory_file
 from kvhal.sidecar import protocol
 from kvhal.sidecar.session import OpenShare, Session, State, refuse
 from kvhal.sidecar.socket_file import claim, listening, open_lock
@@ -143,9 +143,7 @@ def _retry(attempt: Callable[[], Result], patience_s: float) -> Result:
 
 def _create_pool(size_bytes: int) -> tuple[int, mmap.mmap]:
     """A memory file: it reaches clients through the socket, and goes with the last process that maps it."""
-    descriptor = os.memfd_create("kvhal-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, size_bytes)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    descriptor = create_memory_file("kvhal-pool", size_bytes)
     mapping = mmap.mmap(descriptor, size_bytes)
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -37,6 +37,8 @@ class Batch:
     """Each record to move, as an index into `spaces` and one into `hashes`, in prompt order."""
     use_id: Count = 0
     """Batches with the same id, such as those of one request on all ranks, are one use. 0 is always new."""
+    held_together: bool = False
+    """The reader ends no lease before the last. So a read that finds no room stops short."""
 
 
 class StoreError(Exception):

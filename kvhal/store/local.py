@@ -53,7 +53,8 @@ class LocalStore(Store):
     def read(self, batch: Batch, client: Client | None = None) -> Leases:
         quota = Quota(self.pool, client or self._own_client)
         with self.pool.lock:
-            return Reading(self._use(batch), quota, self._fetcher, self._timeout_s).leases()
+            records = self._use(batch)
+        return Reading(records, quota, self._fetcher, self._timeout_s, batch.held_together).leases()
 
     def write(self, batch: Batch, hurry: Callable[[], bool], client: Client | None = None) -> Leases:
         quota = Quota(self.pool, client or self._own_client)

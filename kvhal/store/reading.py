@@ -20,9 +20,11 @@ _LEASE_BYTES = 4 << 20
 
 
 class Reading:
-    def __init__(self, records: Sequence[Record], quota: Quota, fetcher: Fetcher, timeout_s: float) -> None:
+    def __init__(
+        self, records: Sequence[Record], quota: Quota, fetcher: Fetcher, timeout_s: float, held_together: bool
+    ) -> None:
         self._records, self._quota, self._fetcher, self._timeout_s = records, quota, fetcher, timeout_s
-        self._pool = quota.pool
+        self._pool, self._held_together = quota.pool, held_together
         self._unseen = deque(range(len(records)))
         self._unfetched: deque[int] = deque()
         """The records that memory lacked."""
@@ -54,15 +56,17 @@ class Reading:
             else:
                 self._quota.charge(slot.size_bytes)
                 lease.add(self._unseen.popleft(), slot)
+        if self._unseen and not lease.slots and self._held_together:
+            raise StoreError("no_room")
         return lease if lease.slots or self._unseen else None
 
     def _from_tiers(self) -> LocalLease:
         lease = LocalLease(self._quota)
         self._widen()
         if not self._window:
-            if self._quota.held_bytes:  # Only the caller can make room, by ending a lease.
+            if self._quota.held_bytes and not self._held_together:  # The caller can make room.
                 self._moved_at = time.monotonic()
-            elif time.monotonic() - self._moved_at >= self._timeout_s:
+            elif self._quota.held_bytes or time.monotonic() - self._moved_at >= self._timeout_s:
                 raise StoreError("no_room")
             else:
                 self._pool.lock.wait(WAIT_S)

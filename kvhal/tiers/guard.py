@@ -20,6 +20,8 @@ Result = TypeVar("Result")
 
 READS_AT_ONCE = 4
 LOOK_UPS_AT_ONCE = 4
+# A longer look-up is asked in parts, side by side and each timed alone: on NFS every key is a round trip.
+_KEYS_PER_LOOK_UP = 64
 
 
 class GuardedTier:
@@ -86,16 +88,20 @@ class GuardedTier:
         return job.result()
 
     def locate(self, keys: Sequence[bytes]) -> list[str | None]:
-        """The tier's name for each key that it holds. A tier that fails holds none."""
-        if keys and self.readable:
-            deadline = time.monotonic() + self._timeout_s + 2 * self.health.tick_s
-            with contextlib.suppress(Exception):  # `call` and the judge have logged and counted it.
-                job = self._askers.submit(
-                    partial(self.call, "look-up", keys, partial(self.tier.contains, keys))
-                )
-                answers = self.wait(job, lambda: self.readable and time.monotonic() < deadline)
-                return [self.name if held else None for _, held in zip(keys, answers, strict=True)]
-        return [None] * len(keys)
+        """The tier's name for each key that it holds. From a failure on, it holds none."""
+        answers: list[str | None] = [None] * len(keys)
+        if not (keys and self.readable):
+            return answers
+        deadline = time.monotonic() + self._timeout_s + 2 * self.health.tick_s
+        parts = [slice(at, at + _KEYS_PER_LOOK_UP) for at in range(0, len(keys), _KEYS_PER_LOOK_UP)]
+        # `call` and the judge log and count a failure.
+        with contextlib.suppress(Exception), contextlib.ExitStack() as unasked:
+            jobs = [self._askers.submit(partial(self._look_up, keys[part])) for part in parts]
+            for job in jobs:
+                unasked.callback(job.cancel)
+            for part, job in zip(parts, jobs, strict=True):
+                answers[part] = self.wait(job, lambda: self.readable and time.monotonic() < deadline)
+        return answers
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         """As `Tier.read`, for a job on `readers`."""
@@ -104,6 +110,10 @@ class GuardedTier:
     def close(self) -> None:
         self.closed = True
         self._close_all()
+
+    def _look_up(self, keys: Sequence[bytes]) -> list[str | None]:
+        answers = self.call("look-up", keys, partial(self.tier.contains, keys))
+        return [self.name if held else None for _, held in zip(keys, answers, strict=True)]
 
     def _tick(self) -> None:
         if (keys := self.health.judge()) is not None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvhal.config import values
+from kvhal.config.peers.stores import UNUSABLE_MOONCAKE_PROTOCOLS
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.errors import SetupError
 
@@ -77,11 +78,8 @@ def read_config(url: RemoteUrl) -> MooncakeConfig:
             f"it names no master; write mooncake://MASTER:PORT, or set {_FILE_VARIABLE} to a file with "
             "master_server_address"
         )
-    if fields.get("protocol") == "ascend":
-        raise url.refusal(
-            "Mooncake's protocol is ascend, which needs an NPU in every process and memory that CANN "
-            "allocated; use tcp or rdma"
-        )
+    if cause := UNUSABLE_MOONCAKE_PROTOCOLS.get(fields.get("protocol", "")):
+        raise url.refusal(f"Mooncake's protocol is {fields['protocol']}, which {cause}; use tcp or rdma")
     return MooncakeConfig(**fields)
 
 

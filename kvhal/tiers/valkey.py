@@ -293,8 +293,13 @@ class ValkeyTier(Tier):
                 batch = (self._glide.ClusterBatch if self._cluster else self._glide.Batch)(is_atomic=False)
                 for _, _, names in listed:
                     batch.custom_command([counting_command, *names])
-                counts = zip(listed, client.exec(batch, raise_on_error=True), strict=True)
-                whole.update((key, size) for (key, size, names), count in counts if count == len(names))
+                replies = client.exec(batch, raise_on_error=False)
+                for (key, size, names), count in zip(listed, replies, strict=True):
+                    # While its slot moves, a record may be split between two nodes. Only it is a miss.
+                    if isinstance(count, Exception) and "TRYAGAIN" not in str(count).upper():
+                        raise count
+                    if count == len(names):
+                        whole[key] = size
         return whole
 
     def _scan(self) -> Iterator[dict[bytes, set[bytes]]]:

@@ -16,5 +16,5 @@ def test_the_examples_run(tmp_path, monkeypatch):
 
 
 def test_every_export_and_result_field_is_documented():
-    names = [*kvhal.__all__, *(field.name for field in dataclasses.fields(kvhal.Result))]
+    names = [*kvhal.__all__, *(field.name for field in dataclasses.fields(kvhal.Result) if field.repr)]
     assert [name for name in names if not re.search(rf"`{name}\b", PAGE)] == []

@@ -124,7 +124,7 @@ def test_a_tier_stays_out_of_use_once_hung_look_ups_hold_all_their_threads(
     contains, hung = DiskTier.contains, threading.Semaphore(guard.LOOK_UPS_AT_ONCE)
 
     def hang_the_first(*given):
-        if hung.acquire(blocking=False):
+        if threading.current_thread().name.endswith("-ask") and hung.acquire(blocking=False):  # No probe.
             over.wait()
         return contains(*given)
 

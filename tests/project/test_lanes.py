@@ -56,6 +56,7 @@ def ci_test(tmp_path):
         {"name": "good", "run": ["python -c 'print(1); print(\"2 passed\")'"]},
         {"name": "bad", "run": ["python -c 'exit(\"1 failed\")'", "python -c pass"]},
         {"name": "unset", "env": "core", "run": ["python -c pass"]},
+        {"name": "rare", "by_name": True, "run": ["python -c pass"]},
         {"name": "device", "runner": ["self-hosted", "x"], "run": ["python -c pass"]},
     ]
     (tmp_path / "ci/lanes.json").write_text(json.dumps([{**facts, **lane} for lane in lanes]))
@@ -81,8 +82,9 @@ def test_a_run_ends_with_each_summary_and_fails_if_any_lane_does(ci_test, jobs):
 
 
 def test_lanes_by_name(ci_test):
-    assert "bad" not in ci_test("good", "device", status=0)
-    assert "no lane goof; use good, bad, unset, device or quick" in ci_test("goof", status=2)
+    shown = ci_test("good", "rare", "device", status=0)
+    assert ("rare passed" in shown, "bad" in shown) == (True, False)
+    assert "no lane goof; use good, bad, unset, rare, device or quick" in ci_test("goof", status=2)
 
 
 def test_the_workflow_gets_hardware_lanes_only_by_name(ci_test):

@@ -57,6 +57,26 @@ def test_the_remote_serves_a_restore_when_the_disk_stops_under_it(
     assert rig.restore(PROMPT).tokens_by_tier == {"memory": len(PROMPT)}
 
 
+def test_a_long_look_up_is_asked_in_parts_side_by_side(cpu, open_rig, tmp_path, monkeypatch):
+    """On NFS each key is a round trip."""
+    fill(cpu, [PROMPT], disk_path=tmp_path)
+    stored, keys = bytes.fromhex(records_in(tmp_path)[0].stem), [bytes([at]) * 48 for at in range(256)]
+    keys[70] = keys[255] = stored
+    store, contains, all_ask = (
+        open_rig(cpu, disk_path=tmp_path).cache.executor.store,
+        DiskTier.contains,
+        threading.Barrier(4),
+    )
+
+    def together(tier, keys):
+        if len(keys) > 1:  # Not a probe.
+            all_ask.wait(60)
+        return contains(tier, keys)
+
+    monkeypatch.setattr(DiskTier, "contains", together)
+    assert store.locate(keys) == ["disk" if key == stored else None for key in keys]
+
+
 @pytest.mark.usefixtures("no_idle_probes")
 @pytest.mark.parametrize("first", ["lookup", "restore"])
 def test_a_stopped_tier_holds_up_one_request_and_costs_no_hit_in_memory(cpu, open_rig, remote, first):

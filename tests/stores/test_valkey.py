@@ -11,6 +11,7 @@ from kvhal import Cache, SetupError
 from kvhal.tiers import Recency
 from kvhal.tiers.contract import check_tier
 from kvhal.tiers.health import RETRY_S
+from kvhal.tiers.valkey import hash_slot, names_of
 from tests.engine.rig import CHUNK, eventually, records_in, tokens_of
 from tests.stores.scenarios import (
     LARGE,
@@ -59,6 +60,19 @@ def test_a_cluster(cpu, cluster, open_rig):
     rig.store(tokens_of(9, 30))
     rig.assert_idle()
     assert all(node.call("DBSIZE") for node in cluster.nodes)
+
+
+def test_a_record_whose_slot_is_half_moved_is_the_only_miss_of_a_look_up(enter):
+    cluster, keys = enter(ValkeyCluster()), [bytes([number]) * 48 for number in range(8)]
+    tier = enter(closing(open_tier(cluster.url)))
+    for key in keys:
+        assert tier.write(key, memoryview(bytes(100)), Recency(1, 0))
+    slot, (_, part) = hash_slot(keys[0]), names_of(keys[0], 100)
+    source, target, _ = sorted(cluster.nodes, key=lambda node: -node.call("CLUSTER", "COUNTKEYSINSLOT", slot))
+    target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID").decode())
+    source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID").decode())
+    source.call("MIGRATE", "127.0.0.1", target.port, part.decode(), 0, 5000)
+    assert tier.contains(keys) == [False] + [True] * 7
 
 
 def test_a_cluster_with_tls_and_a_password(cpu, enter):

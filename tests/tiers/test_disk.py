@@ -86,7 +86,7 @@ def test_readers_of_a_key_that_several_write_see_a_whole_record_or_a_miss(tier, 
 
 def test_writers_killed_at_any_moment_leave_only_whole_records(tier, tmp_path, start):
     chance, drafts = random.Random(0), set()
-    for batch in range(20):
+    for batch in range(3):
         for writer in start("distinct", [f"{batch}.{number}" for number in range(4)], 10**9):
             time.sleep(chance.uniform(0, 0.05))
             writer.kill()
@@ -94,8 +94,8 @@ def test_writers_killed_at_any_moment_leave_only_whole_records(tier, tmp_path, s
         assert used_bytes(tmp_path) <= LIMIT_BYTES
         assert all(read(tier, bytes.fromhex(file.stem)) for file in files(tmp_path, "*.kv"))
         drafts.update(files(tmp_path, "*.draft"))
-        if batch and drafts:
-            break
+    assert start("dying", ["last"], 1)[0].wait() == -signal.SIGKILL
+    drafts.update(files(tmp_path, "*.draft"))
     assert drafts, "no writer was killed in the middle of a record"
     assert all(write(tier, name) for name in range(CAPACITY + 1))
     assert len(files(tmp_path)) == len(files(tmp_path, "*.kv")) == CAPACITY

@@ -1,6 +1,7 @@
 """One process that uses a shared folder: `python -m tests.tiers.writer FOLDER MODE NAME COUNT`."""
 
 import hashlib
+import signal
 import sys
 import time
 from pathlib import Path
@@ -38,7 +39,9 @@ def main(folder, mode, name, count):
     print(flush=True)
     sys.stdin.readline()
     for number in range(int(count)):
-        if mode == "distinct":
+        if mode == "dying":
+            tier._fill = lambda *_: signal.raise_signal(signal.SIGKILL)
+        if mode in ("distinct", "dying"):
             successes += write(tier, (name, number))
         else:
             if number % 2:

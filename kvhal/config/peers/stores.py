@@ -13,6 +13,7 @@ MOONCAKE_VARIABLE = "MOONCAKE_CONFIG_PATH"
 OTHER_STORE = "use Valkey, Redis or Mooncake as `remote_url`, or a mounted file system as `disk_path`"
 
 Addresses = Sequence[tuple[str, int | None]]
+UNUSABLE_MOONCAKE_PROTOCOLS = {"ascend": "needs an NPU in every process and memory that CANN allocated"}
 
 
 def compose(

@@ -4,6 +4,7 @@ vLLM imports this module in every process to run `register`, so the connector it
 """
 
 import contextlib
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,9 +29,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name != "KVHalConnector":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from kvhal.connectors.vllm.versions import require_supported
+        from kvhal.connectors.vllm import versions
 
-        require_supported()  # Before the import, which an older release fails with no useful word.
-        from kvhal.connectors.vllm.connector import KVHalConnector
-
-        return KVHalConnector
+        versions.require_supported()  # Before the import, which an older release fails with no useful word.
+        module = "connector" if versions.carries_worker_reports() else "legacy"
+        return importlib.import_module(f"{__name__}.{module}").KVHalConnector

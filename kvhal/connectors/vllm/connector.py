@@ -1,8 +1,6 @@
 """vLLM's hooks, handed on to the scheduler's or the worker's half."""
 
-import dataclasses
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +8,13 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
 
-from kvhal.config import Settings
-from kvhal.config.settings import Resolved, resolve
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
-from kvhal.connectors.vllm.refusals import accepted_groups
 from kvhal.connectors.vllm.scheduler import Scheduler
+from kvhal.connectors.vllm.set_up import given_settings, set_up
 from kvhal.connectors.vllm.worker import Worker
 from kvhal.errors import SetupError
-from kvhal.logs import show_logs
 from kvhal.store.interface import MEMORY
 
 if TYPE_CHECKING:
@@ -39,30 +34,33 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        show_logs("INFO")
-        # Both halves make the same checks, so a set-up that cannot work is refused on every rank.
-        given = _resolve(self._kv_transfer_config)
-        self._groups = accepted_groups(vllm_config, kv_cache_config, given.settings)
-        self._settings = _fit_chunks(given.settings, self._groups)
-        self._beside_other_connectors = _require_recompute(self._kv_transfer_config, role)
+        self._schedules = role == KVConnectorRole.SCHEDULER
+        self._groups, self._settings = set_up(vllm_config, kv_cache_config, logs_notes=self._schedules)
+        recomputes = versions.recomputes_failed_loads(vllm_config, kv_cache_config, self._groups)
+        self._beside_other_connectors = _is_nested(self._kv_transfer_config, must_recompute=recomputes)
+        if self._schedules and recomputes:
+            _require_recompute(self._kv_transfer_config)
         if self._settings.sparse is not None:
             from kvhal.connectors.vllm.sparse import check_connector
 
             check_connector(vllm_config, self._groups, self._beside_other_connectors)
-        self._schedules = role == KVConnectorRole.SCHEDULER
         self._must_give_stats = versions.asks_scheduler_for_stats_only_after_workers()
         if self._schedules:
-            given.log_notes()
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._groups, self._settings)
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def has_unordered_loads(self) -> bool:
+        """Each load waits for the work that was queued before it."""
+        return False
+
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         """In `server` mode the KV cache must be memory that another process can open."""
-        settings = _resolve(kv_transfer_config).settings
+        settings = given_settings(kv_transfer_config).settings
         access = super().kv_cache_access(kv_transfer_config)
         return type(access).LEGACY_IPC if settings.sidecar_copies else access
 
@@ -70,7 +68,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if hasattr(self, "_scheduler"):
             self._scheduler.close()
         if hasattr(self, "_worker"):
-            self._worker.cache.close()
+            self._worker.close()
 
     # The scheduler's side.
 
@@ -185,7 +183,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
         if self._schedules:
-            return self._scheduler.take_figures()
+            return ConnectorStats(data=data) if (data := self._scheduler.take_figures()) else None
         return ConnectorStats() if self._must_give_stats else None
 
     @classmethod
@@ -203,34 +201,22 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
 
-def _resolve(kv_transfer_config: Any) -> Resolved:
-    return resolve(kv_transfer_config.kv_connector_extra_config or {}, "kv_connector_extra_config")
-
-
-def _fit_chunks(settings: Settings, groups: Sequence[versions.GroupInfo]) -> Settings:
-    unit = math.lcm(*(group.block_tokens for group in groups))
-    # vLLM offers a recurrent state at a block boundary of its own choice, so every one must end a chunk.
-    tokens = unit if any(group.recurrent for group in groups) else -(-settings.chunk_tokens // unit) * unit
-    if tokens != settings.chunk_tokens:
-        log.info("Chunks have %d tokens, not %d, to fit vLLM's blocks", tokens, settings.chunk_tokens)
-    return dataclasses.replace(settings, chunk_tokens=tokens)
-
-
-def _require_recompute(transfer_config: Any, role: KVConnectorRole) -> bool:
-    """Make vLLM recompute a failed load. Returns whether this connector runs inside another.
-
-    The scheduler reads the policy just after it builds the connector. Inside MultiConnector ours is a copy,
-    and only a worker can see the one that counts.
-    """
+def _is_nested(transfer_config: Any, *, must_recompute: bool) -> bool:
+    """Whether this connector runs inside another. Only a worker can tell, as its settings are a copy."""
     current = get_current_vllm_config_or_none()
     outer = current.kv_transfer_config if current is not None else None
-    nested = outer is not None and outer.kv_connector != transfer_config.kv_connector
-    if nested and outer is not None and outer.kv_load_failure_policy != "recompute":
+    if outer is None or outer.kv_connector == transfer_config.kv_connector:
+        return False
+    if must_recompute and outer.kv_load_failure_policy != "recompute":
         raise SetupError(
             f"inside {outer.kv_connector} a failed load would fail its request; add "
             f'"kv_load_failure_policy": "recompute" beside "kv_connector": "{outer.kv_connector}"'
         )
-    if role == KVConnectorRole.SCHEDULER and transfer_config.kv_load_failure_policy != "recompute":
+    return True
+
+
+def _require_recompute(transfer_config: Any) -> None:
+    """The scheduler reads the policy just after it builds the connector."""
+    if transfer_config.kv_load_failure_policy != "recompute":
         log.info("Setting kv_load_failure_policy to recompute, so that a cache fault never fails a request")
         transfer_config.kv_load_failure_policy = "recompute"
-    return nested

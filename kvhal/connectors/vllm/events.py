@@ -41,11 +41,11 @@ class Announcer:
         self._events: list[Any] = []
 
     @classmethod
-    def if_wanted(
-        cls, config: Any, kv_cache_config: Any, groups: Sequence[versions.GroupInfo], index: Index
+    def of_full_attention(
+        cls, kv_cache_config: Any, groups: Sequence[versions.GroupInfo], index: Index
     ) -> "Announcer | None":
         full = {group: info for group, info in enumerate(groups) if info.window_tokens is None}
-        if not (full and config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
+        if not full:
             return None
         return cls(full, getattr(kv_cache_config, "hash_block_size", None) or groups[0].block_tokens, index)
 

@@ -16,7 +16,7 @@ import torch
 from kvhal.config import Settings
 from kvhal.connectors.model_config import plain, rope_may_depend_on_length
 from kvhal.connectors.vllm.files import PROCESSOR_CONFIGS, Checkpoint, find_checkpoint
-from kvhal.connectors.vllm.versions import GroupInfo, installed_version
+from kvhal.connectors.vllm.versions import GroupInfo, configured_ns, installed_version
 from kvhal.engine.fingerprint import fingerprint
 from kvhal.errors import SetupError
 from kvhal.format.keys import canonical
@@ -122,7 +122,8 @@ def _weights(config: Any, model: Any, settings: Settings) -> object:
         if not _FROM_FILES.fullmatch(load_format):
             raise SetupError(f"load format {load_format} does not read them from the model's folder")
         revision = getattr(model.revision, "resolved", model.revision)  # The commit, if vLLM has pinned one.
-        found = find_checkpoint(model.model_weights or model.model, revision, config.load_config.download_dir)
+        name = getattr(model, "model_weights", None) or model.model
+        found = find_checkpoint(name, revision, config.load_config.download_dir)
         try:
             processors = [file.read_bytes() for file in sorted(found.folder.glob(PROCESSOR_CONFIGS))]
             return [fingerprint(found.folder), *(hashlib.sha256(text).hexdigest() for text in processors)]
@@ -143,10 +144,8 @@ def _weights(config: Any, model: Any, settings: Settings) -> object:
 def _require_unchanged(config: Any, model: Any, found: Checkpoint) -> None:
     if found.folder.name == getattr(model.hf_config, "_commit_hash", None):
         found = found._replace(ref=None)  # The branch led to the same commit when vLLM was configured.
-    # vLLM names an instance by the time at which it was configured, which is before it reads any weight.
-    started = re.match(r"\d{19}", config.instance_id)
     with contextlib.suppress(OSError):
-        if started and found.last_change_ns() < int(started[0]):
+        if found.last_change_ns() < configured_ns(config):
             return
     raise _PrivateError(f"{found.folder} changed while the engine started, so vLLM may hold other weights")
 

@@ -29,7 +29,10 @@ def build_group(info: GroupInfo, kv_caches: Mapping[str, object], blocks: int) -
     _check_disjoint(distinct.values())
     for layer, views in layers.items():
         _check_bytes(layer, info.specs[layer], views)
-    return Group([view for _, view in distinct.values()], info.block_tokens, window_tokens=info.window_tokens)
+    views = [view for _, view in distinct.values()]
+    return Group(
+        views, info.block_tokens, window_tokens=info.window_tokens, window_aligned=info.window_aligned
+    )
 
 
 def _flatten(layer: str, value: object) -> Iterator[torch.Tensor]:

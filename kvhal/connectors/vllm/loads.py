@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import Load
-from kvhal.connectors.vllm.metrics import Meter
+from kvhal.connectors.vllm.meter import Meter
 from kvhal.connectors.vllm.search import Tracked
 from kvhal.connectors.vllm.versions import NULL_BLOCK, GroupInfo
 from kvhal.engine.lookup import Hit, tokens_by_tier
@@ -28,14 +28,18 @@ class _InFlight:
 
 
 class Loader:
-    def __init__(self, groups: Sequence[GroupInfo], index: Index, meter: Meter) -> None:
+    def __init__(self, groups: Sequence[GroupInfo], index: Index, meter: Meter, *, by_block: bool) -> None:
+        """`by_block` if vLLM keeps the start of a load that fails."""
+        self._by_block = by_block
         self.unsent: list[Load] = []
         self.in_flight: dict[str, _InFlight] = {}
         self._groups = groups
         self._index = index
         self._meter = meter
 
-    def start(self, tracked: Tracked, vllm_tables: Sequence[Sequence[int]], end_token: int) -> list[bytes]:
+    def start(
+        self, tracked: Tracked, vllm_tables: Sequence[Sequence[int]], end_token: int, hold: int | None
+    ) -> list[bytes]:
         """Returns the hashes of the hit."""
         request_id, start_token = tracked.request.request_id, tracked.offer_start
         spaces = [self._index.space(group) for group in range(len(self._groups))]
@@ -54,7 +58,7 @@ class Loader:
         except ValueError as error:
             log.warning("Request %r will be recomputed: %s", request_id, error)
         first_block, end_block = (token // spaces[0].block_tokens for token in (start_token, end_token))
-        self.unsent.append(Load(request_id, start_token, job, tables[0][first_block:end_block]))
+        self.unsent.append(Load(request_id, start_token, job, tables[0][first_block:end_block], hold))
         expected = tokens_by_tier((tracked.hit or Hit()).tiers, start_token, end_token, chunk_tokens)
         self.in_flight[request_id] = _InFlight(tracked, start_token, expected)
         return hashes
@@ -69,7 +73,7 @@ class Loader:
             return
         del self.in_flight[request_id]
         failure = next((result.failure for result in load.results if result.failure), None)
-        kept = failure is None or (len(self._groups) == 1 and self._groups[0].window_tokens is None)
+        kept = failure is None or self._by_block
         end_token = min(result.tokens for result in load.results) if kept else 0
         chunk_tokens = self._index.space(0).chunk_tokens
         load.tracked.loaded_chunks = range(load.start_token // chunk_tokens, end_token // chunk_tokens)

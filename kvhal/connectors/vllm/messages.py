@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvhal.config.sparse import Sparse
 from kvhal.connectors.vllm.adapters import Adapter
@@ -21,6 +21,18 @@ class Load:
     """None if it cannot be done; the workers then report `block_ids` as failed at once."""
     block_ids: list[int]
     """The first group's, from `start_token` to the end of the hit."""
+    hold: int | None = None
+    """The number of the hold that has its records."""
+
+
+@dataclass
+class HoldOrders:
+    begun: dict[int, Job] = field(default_factory=dict)
+    """The records to hold, by the hold's number."""
+    dropped: list[int] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.begun or self.dropped)
 
 
 @dataclass(frozen=True)
@@ -33,12 +45,13 @@ class Save:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):  # type: ignore[misc]
+class Orders(base.KVConnectorMetadata):  # type: ignore[misc]
     """A move's group is its position among `versions.cached_groups`."""
 
     loads: Sequence[Load] = ()
     saves: Sequence[Save] = ()
     prefetches: Sequence[Job] = ()
+    holds: HoldOrders | None = None
     hurry: bool = False
     """The device is short of blocks, so the saves so far must stop waiting for room."""
     released: Sequence[str] = ()
@@ -46,7 +59,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
     computes: bool = False
     """Whether the step has a forward pass, which its saves must follow."""
     only_loads: bool = False
-    """Every request that the engine could run is waiting for a load."""
+    """Every request that the engine could run is waiting for a load or a hold."""
     finish_saves: bool = False
     """Within this step, because there may be no other."""
     wants_figures: bool = True
@@ -77,19 +90,21 @@ class RankReport:
     """Whether a tier now holds a key."""
     loads: dict[str, Result] = field(default_factory=dict)
     saves: dict[int, Result] = field(default_factory=dict)
+    holds: dict[int, tuple[int, str | None]] = field(default_factory=dict)
+    """The `end_chunk` and `failure` of each hold that has been read."""
     stats: Counter[str] | None = None
     """All of the rank's figures, if any has changed."""
 
     def __bool__(self) -> bool:
         """Whether it has any news."""
         return (
-            bool(self.changes or self.loads or self.saves or self.hello or self.stats)
+            bool(self.changes or self.loads or self.saves or self.holds or self.hello or self.stats)
             or self.echo is not None
         )
 
 
 @dataclass
-class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class Reports(getattr(base, "KVConnectorWorkerMetadata", object)):  # type: ignore[misc]
     ranks: list[RankReport]
 
     def aggregate(self, other: "Reports") -> "Reports":

@@ -5,13 +5,22 @@ from typing import Any
 
 import torch
 
+from kvhal.config.settings import log_once
 from kvhal.format.keys import Media, Prompt, canonical
 
 
-def describe_prompt(request: Any, adapter: str, epoch: str, chunk_tokens: int) -> Prompt | None:
+def describe_prompt(
+    request: Any, adapter: str, epoch: str, chunk_tokens: int, *, identifies_media: bool
+) -> Prompt | None:
     """A prompt with no tokens yet, or None if the request must bypass the cache."""
     # A streaming session gains input after this point, which its keys would not cover.
-    if getattr(request, "resumable", False):
+    if getattr(request, "resumable", False) or getattr(request, "bypasses_cache", False):
+        return None
+    if request.mm_features and not identifies_media:
+        log_once(
+            "Requests with media bypass the cache, as vLLM does not identify media by their content with "
+            "these settings; add --enable-prefix-caching, or leave out --mm-processor-cache-gb 0"
+        )
         return None
     media = [
         Media(item.mm_position.offset, item.mm_position.length, item.identifier)

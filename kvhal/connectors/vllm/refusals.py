@@ -20,6 +20,7 @@ _MOVES_KV = (
     "a block id does not name all of a token's KV; start without that option or without KVHalConnector"
 )
 _CPU_BLOCK_TOKENS = 128
+_NOT_FULL_ATTENTION = ("is_hybrid", "is_attention_free", "is_encoder_decoder", "attention_chunk_size")
 
 
 @dataclass
@@ -50,6 +51,10 @@ class SetUp:
     def state_tokens(self) -> int:
         """The size of a recurrent state's block, or 0 if the model has no such state."""
         return max(group.block_tokens * group.recurrent for group in self.groups)
+
+    @property
+    def recomputes_failed_loads(self) -> bool:
+        return versions.recomputes_failed_loads(self.config, self.kv_cache_config, self.groups)
 
     @property
     def saves(self) -> bool:
@@ -121,13 +126,41 @@ REFUSALS = (
     *map(_option_moves_kv, ("enable_kvpp", "hamming_sparse", "sparse_kv_offload_config")),
     Refusal(_reuses_layer_buffers, f"with layerwise buffer reuse, {_MOVES_KV}"),
     Refusal(
+        lambda s: s.settings.sidecar_copies and not s.recomputes_failed_loads,
+        "transfer_mode is server, where a load fails if the sidecar does, and vLLM {vllm} cannot recompute a "
+        "failed load of this model; set transfer_mode to worker",
+    ),
+    Refusal(
+        lambda s: s.state_tokens and not versions.fails_loads_by_request(),
+        "vLLM {vllm} does not tell a connector where a model's recurrent state is; use vLLM 0.32 or later",
+    ),
+    Refusal(
         lambda s: (
-            (len(s.kv_cache_config.kv_cache_groups) > 1 or s.groups[0].window_tokens)
-            and not versions.fails_loads_by_request()
+            not versions.fails_loads_by_block(s.kv_cache_config, s.groups)
+            or s.get("cache_config.sliding_window")
+            or any(s.get(f"model_config.{name}") for name in _NOT_FULL_ATTENTION)
         ),
-        "vLLM {vllm} cannot recompute a failed load of a model with several KV cache groups or a sliding "
-        "window; use vLLM 0.32 or later (or, for a mix of full and sliding-window layers, "
-        "--disable-hybrid-kv-cache-manager)",
+        "with vLLM {vllm} kvhal supports only models with full attention or MLA, in one KV cache group; use "
+        "vLLM 0.32 or later",
+        releases="<0.23",
+    ),
+    Refusal(
+        lambda s: s.get("speculative_config.method") not in (None, "ngram"),
+        "with vLLM {vllm} a save could come before a draft model's KV; leave out --speculative-config, or "
+        "use vLLM 0.23 or later",
+        releases="<0.23",
+    ),
+    Refusal(
+        lambda s: s.get("kv_events_config.enable_kv_cache_events"),
+        "the KV events of vLLM {vllm} cannot describe kvhal's tiers; leave out --kv-events-config, or use "
+        "vLLM 0.23 or later",
+        releases="<0.23",
+    ),
+    Refusal(
+        lambda s: s.get("model_config.enable_sleep_mode"),
+        "vLLM {vllm} does not tell kvhal when a sleep may have changed the weights; leave out "
+        "--enable-sleep-mode, or use vLLM 0.23 or later",
+        releases="<0.23",
     ),
     # The engine's own process resets the scheduler's block size after it has built the connector.
     Refusal(
@@ -140,12 +173,6 @@ REFUSALS = (
         f"--block-size {_CPU_BLOCK_TOKENS}",
         "cpu",
         "<0.35",
-    ),
-    # vLLM-Ascend rejects kv_load_failure_policy=recompute for these, but checks before the connector sets it.
-    Refusal(
-        lambda s: s.state_tokens,
-        f"vLLM-Ascend cannot recompute a failed load of a model with recurrent layers; {_WITHOUT}",
-        "npu",
     ),
     # vLLM-Ascend takes any connector for one half of a prefill and decode pair.
     Refusal(

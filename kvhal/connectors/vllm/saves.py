@@ -27,6 +27,7 @@ class Saver:
     def __init__(self, groups: Sequence[GroupInfo], index: Index, stats: Stats, cache_config: Any) -> None:
         self._cache_config = cache_config
         self.block_pool: Any = None
+        """If vLLM gives none, no block can be kept from reuse, so each save must end within its step."""
         self.unsent: list[Save] = []
         self._groups = groups
         self._index = index
@@ -71,8 +72,10 @@ class Saver:
         save = Save(next(self._numbers), request_id, job, tracked.adapter)
         self.unsent.append(save)
         if moves:
-            blocks = [self.block_pool.blocks[block] for move in moves for block in move.block_ids]
-            self.block_pool.touch(blocks)
+            blocks = []
+            if self.block_pool is not None:
+                blocks = [self.block_pool.blocks[block] for move in moves for block in move.block_ids]
+                self.block_pool.touch(blocks)
             self._in_flight[save.number] = _InFlight(request_id, blocks, len({move.chunk for move in moves}))
         return hashes
 
@@ -83,7 +86,8 @@ class Saver:
         if len(save.results) < self._index.ranks:
             return
         del self._in_flight[number]
-        self.block_pool.free_blocks(reversed(save.blocks))  # The end of a prompt is reused first.
+        if save.blocks:
+            self.block_pool.free_blocks(reversed(save.blocks))  # The end of a prompt is reused first.
         failed = [result for result in save.results if result.failure]
         stored = (
             min(result.tokens for result in failed)

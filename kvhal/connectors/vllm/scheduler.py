@@ -5,20 +5,23 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.adapters import Adapters
-from kvhal.connectors.vllm.events import Announcer
+from kvhal.connectors.vllm.holds import Holder
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.loads import Loader
 from kvhal.connectors.vllm.messages import Orders, Reports
-from kvhal.connectors.vllm.metrics import ConnectorStats, Meter
+from kvhal.connectors.vllm.meter import Meter
 from kvhal.connectors.vllm.origins import Origins
 from kvhal.connectors.vllm.prefetch import Prefetcher
 from kvhal.connectors.vllm.saves import Saver
 from kvhal.connectors.vllm.search import Searcher, Tracked
+
+if TYPE_CHECKING:
+    from kvhal.connectors.vllm.events import Announcer
 
 log = logging.getLogger(__name__)
 
@@ -36,24 +39,27 @@ class Scheduler:
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
         self._lookahead_tokens = versions.lookahead_tokens(config)
         self._stops_with_requests = versions.runs_in_callers_process()
+        self._block_pool: Any = None
         # Such engines step together, so one with nothing to compute still holds up the others' requests.
         self._in_lockstep = config.parallel_config.data_parallel_size > 1
         self._role = config.kv_transfer_config.kv_role
         self.meter = Meter(self._gauges)
         self._index = Index(settings, config.parallel_config.world_size, self.meter.stats)
         self._origins = Origins()
-        self._searcher = Searcher(
-            self._index,
-            Adapters(self._origins),
-            settings.chunk_tokens,
-            self._lookahead_tokens,
-            settings.timeout,
-        )
-        self.loader = Loader(groups, self._index, self.meter)
+        self._searcher = Searcher(config, settings, self._index, Adapters(self._origins))
+        by_block = versions.fails_loads_by_block(kv_cache_config, groups)
+        self.loader = Loader(groups, self._index, self.meter, by_block=by_block)
+        self._holds_hits = not versions.recomputes_failed_loads(config, kv_cache_config, groups)
+        patience_s = settings.timeout if versions.defers_look_ups() else 0
+        self.holder = Holder(len(groups), self._index, self.meter.stats, patience_s)
         self.saver = Saver(groups, self._index, self.meter.stats, config.cache_config)
         self._prefetcher = Prefetcher(len(groups), self._index, self._searcher)
-        self._announcer = Announcer.if_wanted(config, kv_cache_config, groups, self._index)
-        self._block_tables = versions.BlockTables()
+        self._announcer: Announcer | None = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            from kvhal.connectors.vllm import events
+
+            self._announcer = events.Announcer.of_full_attention(kv_cache_config, groups, self._index)
+        self._block_tables = versions.BlockTables(groups)
         self._tracked: dict[str, Tracked] = {}
         self._unsaved: dict[str, Tracked] = {}
         """The running requests that may still fill a chunk, so that a decode step visits no others."""
@@ -87,14 +93,22 @@ class Scheduler:
             self._prefetcher.add(self._track(request))
 
     def offer(self, request: Any, start_token: int) -> int | None:
-        """The tokens beyond `start_token` that could be loaded. It reserves nothing, so it may be dropped."""
-        tracked = self._track(request)
-        loads, alone = self.may_load(request), len(self._tracked) == 1 and not self._in_lockstep
-        if (hit := self._searcher.find(tracked, start_token, loads=loads, alone=alone)) is None:
+        """The tokens beyond `start_token` that could be loaded. vLLM may drop the offer, and ask again."""
+        tracked, request_id = self._track(request), request.request_id
+        most_chunks = None if self.may_load(request) and request_id not in self.loader.in_flight else 0
+        if self._holds_hits and most_chunks is None and self._index.complete:
+            most_chunks = self.holder.most_chunks(request_id, start_token)
+        alone = len(self._tracked) == 1 and not self._in_lockstep
+        if (hit := self._searcher.find(tracked, start_token, most_chunks, alone=alone)) is None:
+            return None
+        chunks: int | None = hit.chunks
+        if self._holds_hits and hit.chunks:
+            chunks = self.holder.secure(tracked, start_token, min(hit.chunks, most_chunks or 0))
+        if chunks is None:
             return None
         tracked.offer_start = start_token
-        self._turned_away[request.request_id] = tracked
-        return max(hit.chunks * self._settings.chunk_tokens - start_token, 0)
+        self._turned_away[request_id] = tracked
+        return max(chunks * self._settings.chunk_tokens - start_token, 0)
 
     def admit(self, request: Any, blocks: Any, tokens_to_load: int) -> None:
         request_id = request.request_id
@@ -106,12 +120,16 @@ class Scheduler:
             self._count_look_up(tracked, tokens_to_load)
         if tokens_to_load:
             self._unsaved.pop(request_id, None)
-            hashes = self.loader.start(tracked, blocks.get_block_ids(), tracked.offer_start + tokens_to_load)
+            held, end_token = self.holder.held.get(request_id), tracked.offer_start + tokens_to_load
+            hashes = self.loader.start(
+                tracked, blocks.get_block_ids(), end_token, held.number if held else None
+            )
             if self._announcer is not None:
                 self._announcer.learn(request, hashes)
         elif self._saves_wanted:
             tracked.saved_chunks = 0
             self._unsaved[request_id] = tracked
+        self._drop_hold(request_id)
         tracked.inherits = None
         tracked.forget_search()
 
@@ -119,14 +137,16 @@ class Scheduler:
         """Most steps only decode, and run this on cold caches, so each part first asks if it has work."""
         orders = Orders()
         orders.computes = step.total_num_scheduled_tokens > 0
-        orders.finish_saves = self._stops_with_requests
+        orders.finish_saves = self._saves_within_steps
         orders.wants_figures = self._wants_figures(step)
         orders.wants_hello = not self._index.complete
         orders.prefetches = self._prefetcher.jobs()
         if self._short_of_blocks or self._turned_away or step.preempted_req_ids:
             orders.hurry = self.saver.busy
-        if self.loader.in_flight and not (orders.computes or self._in_lockstep):
-            orders.only_loads = self._tracked.keys() <= self.loader.in_flight.keys()
+        if self._holds_hits:
+            orders.holds = self.holder.take_orders()
+        if (self.loader.in_flight or self.holder.held) and not (orders.computes or self._in_lockstep):
+            orders.only_loads = self._tracked.keys() <= self.loader.in_flight.keys() | self.holder.awaited
         self._end_offers()
         tables_of = self._block_tables.of_step(step)
         if self._index.beside_other_connectors and versions.may_load_synchronously(step):
@@ -162,6 +182,9 @@ class Scheduler:
                 self.saver.report(number, result)
             for request_id, result in report.loads.items():
                 self.loader.report(request_id, result)
+                self._drop_hold(request_id)
+            for number, answer in report.holds.items():
+                self.holder.report(number, *answer)
         if self._announcer is not None:
             self._announcer.update(reports)
 
@@ -171,7 +194,8 @@ class Scheduler:
         self._tracked.pop(request_id, None)
         self._prefetcher.remove(request_id)
         tracked = self._unsaved.pop(request_id, None)
-        if self._stops_with_requests:
+        self._drop_hold(request_id)
+        if self._saves_within_steps:
             return False
         if tracked and self._index.complete and request.status.name in _COMPLETED:
             # Every token but the last has been computed and accepted, whatever is still in flight.
@@ -190,6 +214,8 @@ class Scheduler:
             self._origins.note_failed_reset()
         self.meter.note_reset()
         self._name_namespace()
+        for request_id in self._tracked:
+            self._drop_hold(request_id)
         self._tracked.clear()
         self._unsaved.clear()
         self._prefetcher.clear()
@@ -198,9 +224,9 @@ class Scheduler:
             self._announcer.withdraw_all()
         log.info("Cache reset: this engine no longer sees earlier entries")
 
-    def take_figures(self) -> ConnectorStats | None:
+    def take_figures(self) -> dict[str, Any]:
         due, self._figures_due = self._figures_due, False
-        return self.meter.take() if due else None
+        return self.meter.take() if due else {}
 
     def take_events(self) -> list[Any]:
         return self._announcer.take() if self._announcer is not None else []
@@ -208,6 +234,14 @@ class Scheduler:
     def close(self) -> None:
         self._searcher.close()
         self._index.close()
+
+    @property
+    def _saves_within_steps(self) -> bool:
+        return self._stops_with_requests or self._block_pool is None
+
+    def _drop_hold(self, request_id: str) -> None:
+        if request_id not in self.loader.in_flight:
+            self.holder.drop(request_id)
 
     def _wants_figures(self, step: Any) -> bool:
         only_decodes = step.total_num_scheduled_tokens and not (
@@ -229,10 +263,12 @@ class Scheduler:
             self.meter.name_namespace(self._index.hellos.values())
 
     def _all_blocks_free(self) -> bool:
-        return bool(self._block_pool.get_num_free_blocks() == self._block_pool.num_gpu_blocks - 1)
+        """False if that is not known."""
+        pool = self._block_pool
+        return pool is not None and pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
 
     def _holds_no_kv(self) -> bool:
-        return not self._block_pool.cached_block_hash_to_block and self._all_blocks_free()
+        return self._all_blocks_free() and not self._block_pool.cached_block_hash_to_block
 
     def _track(self, request: Any) -> Tracked:
         if not self._tracked and self._holds_no_kv():

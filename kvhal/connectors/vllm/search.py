@@ -6,8 +6,11 @@ import secrets
 import time
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from kvhal.config import Settings
+from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.adapters import Adapter, Adapters
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.prompts import describe_prompt
@@ -64,14 +67,13 @@ class Tracked:
 
 
 class Searcher:
-    def __init__(
-        self, index: Index, adapters: Adapters, chunk_tokens: int, lookahead_tokens: int, timeout_s: float
-    ) -> None:
+    def __init__(self, config: Any, settings: Settings, index: Index, adapters: Adapters) -> None:
         self._epoch = ""
         self._index = index
-        self._chunk_tokens = chunk_tokens
-        self._lookahead_tokens = lookahead_tokens
-        self._timeout_s = timeout_s
+        self._chunk_tokens = settings.chunk_tokens
+        self._lookahead_tokens = versions.lookahead_tokens(config)
+        self._describe_prompt = partial(describe_prompt, identifies_media=versions.identifies_media(config))
+        self._timeout_s = settings.timeout
         self._adapters = adapters
         self._describing = Workers("kvhal-describe", 1)
         self._searching = Workers("kvhal-search", _THREADS)
@@ -95,7 +97,7 @@ class Searcher:
             tracked.hashes = chunk_hashes(prompt, self._chunk_tokens, self._lookahead_tokens, tracked.hashes)
         return tracked.hashes[:wanted]
 
-    def find(self, tracked: Tracked, start_token: int, *, loads: bool, alone: bool) -> Hit | None:
+    def find(self, tracked: Tracked, start_token: int, most_chunks: int | None, *, alone: bool) -> Hit | None:
         """None to be asked again later. After the time-out, the answer is what is known by then."""
         request, now = tracked.request, time.monotonic()
         if tracked.first_asked is None:
@@ -106,8 +108,8 @@ class Searcher:
             return Hit()
         if not (self._linger_for(description, most_s) and self._index.complete):
             return Hit() if overdue else None
-        hashes = self._loadable(tracked)
-        if not loads or tracked.computes_all or len(hashes) * self._chunk_tokens <= start_token:
+        hashes = self._loadable(tracked)[:most_chunks]
+        if tracked.computes_all or len(hashes) * self._chunk_tokens <= start_token:
             return Hit()
         if start_token < tracked.searched_from:  # The last answer relied on blocks that the device has lost.
             tracked.search = tracked.hit = None
@@ -145,7 +147,7 @@ class Searcher:
                     tracked.adapter = self._adapters.identify(request, held)
                 if held is None or tracked.adapter is not None:
                     adapter = tracked.adapter.identity if tracked.adapter else ""
-                    tracked.prompt = describe_prompt(request, adapter, epoch, self._chunk_tokens)
+                    tracked.prompt = self._describe_prompt(request, adapter, epoch, self._chunk_tokens)
             except Exception:
                 log.exception("Request %r bypasses the cache", request.request_id)
 

@@ -20,9 +20,12 @@ ADAPTERS = {
 def register_backends() -> None:
     """A backend that another plug-in has replaced stays that plug-in's."""
     try:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+        if not fails_loads_by_request():  # The connector refuses sparse attention there.
+            return
     except ImportError:  # A release that the connector refuses.
         return
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
     for name in ADAPTERS:
         if (backend := AttentionBackendEnum.__members__.get(name)) and not backend.is_overridden():
             register_backend(backend, f"{__name__}.{name}")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import multiprocessing
 import re
 import sys
@@ -13,16 +14,19 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from kvhal.errors import SetupError
+from kvhal.format.space import first_needed_token
 
 log = logging.getLogger(__name__)
 
-TESTED = ((0, 23), (0, 32), (0, 35))
+TESTED = ((0, 9), (0, 11), (0, 18), (0, 23), (0, 32), (0, 35), (0, 36))
+_OLDEST = Version("0.9.2rc1")
 NULL_BLOCK = 0
 """What a block table holds where the request keeps nothing."""
 
 # By the vLLM class that allocates a group's blocks: a manager since 0.35, a spec before.
 _FULL = {"FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec", "TQFullAttentionSpec"}
 _WINDOW = {"SlidingWindowManager", "SlidingWindowSpec", "SlidingWindowMLASpec"}
+_LOCAL = {"ChunkedLocalAttentionManager", "ChunkedLocalAttentionSpec"}
 _STATE = {"MambaManager", "MambaSpec"}
 _NO_CACHE = {"EncoderOnlyAttentionSpec"}
 
@@ -37,11 +41,16 @@ class GroupInfo:
     block_tokens: int
     window_tokens: int | None
     recurrent: bool
+    window_aligned: bool = False
 
 
 @functools.cache
 def require_supported() -> None:
+    from vllm import envs
+
     check_release(installed_version())
+    if not getattr(envs, "VLLM_USE_V1", True):
+        raise SetupError("kvhal needs vLLM's V1 engine, and this is V0; set VLLM_USE_V1=1")
 
 
 def installed_version() -> str:
@@ -62,10 +71,8 @@ def release_of(version: str) -> tuple[int, int] | None:
 
 def check_release(version: str) -> None:
     tested, release = ", ".join(f"{major}.{minor}" for major, minor in TESTED), release_of(version)
-    if release is not None and release < TESTED[0]:
-        raise SetupError(
-            f"vLLM {version} is not supported: it cannot recompute a load that fails. Use one of {tested}."
-        )
+    if release is not None and Version(version) < _OLDEST:
+        raise SetupError(f"vLLM {version} is not supported: kvhal needs 0.9.2 or later. Use one of {tested}.")
     if release not in TESTED:
         log.warning("kvhal is tested with vLLM %s; this is %s, which it expects to work too", tested, version)
 
@@ -77,9 +84,32 @@ def _base_has(name: str) -> bool:
     return hasattr(KVConnectorBase_V1, name)
 
 
+def carries_worker_reports() -> bool:
+    """Otherwise the connector is the one in `legacy`."""
+    return _base_has("build_connector_worker_meta")
+
+
+def defers_look_ups() -> bool:
+    """Whether the scheduler takes None for a hit's length, and asks again in a later step."""
+    return _base_has("get_finished_count")
+
+
 def fails_loads_by_request() -> bool:
-    """Otherwise only by block, which vLLM can recover from only with one group that keeps every block."""
     return _base_has("get_transfer_results")
+
+
+def fails_loads_by_block(kv_cache_config: Any, groups: Sequence[GroupInfo]) -> bool:
+    """Whether the start of a failed load is kept. That takes one group, which keeps every block."""
+    return len(kv_cache_config.kv_cache_groups) == 1 and groups[0].window_tokens is None
+
+
+def recomputes_failed_loads(config: Any, kv_cache_config: Any, groups: Sequence[GroupInfo]) -> bool:
+    """Otherwise a hit is held in memory before it is announced."""
+    # vLLM-Ascend rejects kv_load_failure_policy=recompute for a model with recurrent layers.
+    if config.device_config.device_type == "npu" and any(group.recurrent for group in groups):
+        return False
+    by_block = fails_loads_by_block(kv_cache_config, groups)
+    return fails_loads_by_request() or (by_block and carries_worker_reports())
 
 
 def steps_for_pending_saves() -> bool:
@@ -99,6 +129,21 @@ def runs_in_callers_process() -> bool:
     return not envs.VLLM_ENABLE_V1_MULTIPROCESSING and not in_core_process
 
 
+def configured_ns(config: Any) -> int:
+    """A time before this worker read any weight. Newer releases name an instance by that time."""
+    if named := re.match(r"\d{19}", config.instance_id):
+        return int(named[0])
+    import psutil  # vLLM requires it.
+
+    return int(psutil.Process().create_time() * 1e9)
+
+
+def identifies_media(config: Any) -> bool:
+    """With neither of its own caches, vLLM names media by a counter, which starts again in each run."""
+    unhashed = getattr(config.model_config.multimodal_config, "mm_processor_cache_gb", None) == 0
+    return bool(config.cache_config.enable_prefix_caching) or not unhashed
+
+
 def note_pinned_memory() -> None:
     """Otherwise vLLM-Ascend migrates the worker's pages after warm-up, which takes minutes for a pool."""
     if note := getattr(sys.modules.get("vllm_ascend.cpu_binding"), "register_pinned_host_memory", None):
@@ -113,7 +158,14 @@ def cached_groups(config: Any, kv_cache_config: Any) -> list[GroupInfo]:
     return groups
 
 
-def _group(config: Any, index: int, group: Any) -> GroupInfo | None:
+def hit_unit_tokens(config: Any, kv_cache_config: Any) -> int:
+    """A hit ends on a block of every group, as vLLM's own do. No token then waits in a ring buffer."""
+    allocators = (_allocator(group)[1:] for group in kv_cache_config.kv_cache_groups)
+    return math.lcm(*(_block_tokens(config, *pair) for pair in allocators if pair[1] not in _NO_CACHE))
+
+
+def _allocator(group: Any) -> tuple[dict[str, Any], Any, str]:
+    """The specs of a group's layers, what describes its blocks, and the name of vLLM's class for them."""
     if hasattr(group, "manager_config"):
         specs, allocator, kind = dict(group.kv_cache_specs), group, group.manager_cls
     else:
@@ -123,10 +175,21 @@ def _group(config: Any, index: int, group: Any) -> GroupInfo | None:
         specs, kind = specs or dict.fromkeys(group.layer_names, allocator), type(allocator)
     # A platform's subclass allocates like the vLLM class that it extends.
     name = next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("vllm."))
-    if name in _NO_CACHE:
+    return specs, allocator, name
+
+
+def _block_tokens(config: Any, allocator: Any, name: str) -> int:
+    sharded = getattr(allocator, "dcp_sharded", name not in _STATE)
+    return int(allocator.block_size * (config.parallel_config.decode_context_parallel_size if sharded else 1))
+
+
+def _group(config: Any, index: int, group: Any) -> GroupInfo | None:
+    specs, allocator, name = _allocator(group)
+    # vLLM's own hits restore no such group: a ring buffer is empty where they end, and a window is replayed.
+    if name in _NO_CACHE or not getattr(allocator, "prefix_cacheable", True):
         return None
     where = f"KV cache group {index} ({name}, such as layer {next(iter(specs), 'none on this rank')})"
-    if name not in _FULL | _WINDOW | _STATE or not getattr(group, "enable_kv_transfer", True):
+    if name not in _FULL | _WINDOW | _LOCAL | _STATE or not getattr(group, "enable_kv_transfer", True):
         raise SetupError(
             f"{where} is of a kind that kvhal cannot restore; start without KVHalConnector or, if its "
             "layers can run as full attention, with --disable-hybrid-kv-cache-manager"
@@ -139,12 +202,9 @@ def _group(config: Any, index: int, group: Any) -> GroupInfo | None:
         )
     if name in _STATE and not _keeps_boundary_states(config):
         raise SetupError(f"{where} keeps no state at block boundaries; start with --enable-prefix-caching")
-    if not getattr(allocator, "prefix_cacheable", True):
-        raise SetupError(f"{where} is left out of vLLM's own prefix cache; start without KVHalConnector")
-    window_tokens = 1 if name in _STATE else _window_reach(allocator) if name in _WINDOW else None
-    sharded = getattr(allocator, "dcp_sharded", name not in _STATE)
-    spread = config.parallel_config.decode_context_parallel_size if sharded else 1
-    return GroupInfo(index, specs, allocator.block_size * spread, window_tokens, name in _STATE)
+    window_tokens = None if name in _FULL else 1 if name in _STATE else _window_reach(allocator, name)
+    block_tokens = _block_tokens(config, allocator, name)
+    return GroupInfo(index, specs, block_tokens, window_tokens, name in _STATE, name in _LOCAL)
 
 
 def _keeps_boundary_states(config: Any) -> bool:
@@ -152,7 +212,10 @@ def _keeps_boundary_states(config: Any) -> bool:
     return bool(cache.enable_prefix_caching) and getattr(cache, "mamba_cache_mode", "align") == "align"
 
 
-def _window_reach(allocator: Any) -> int:
+def _window_reach(allocator: Any, name: str) -> int:
+    if name in _LOCAL:
+        fields = allocator.manager_config.params if hasattr(allocator, "manager_config") else allocator
+        return int(fields.attention_chunk_size)
     reach = getattr(allocator, "sliding_window_reach", None)
     if reach is None:
         reach = allocator.sliding_window - 1 + getattr(allocator, "extra_retained_tokens", 0)
@@ -198,7 +261,8 @@ def boundary_states(scheduler_output: Any) -> dict[str, list[tuple[int, int, int
 class BlockTables:
     """The block ids of the requests in a step, by vLLM's group. Older releases only announce additions."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups: Sequence[GroupInfo]) -> None:
+        self._windows = [group for group in groups if group.window_tokens]
         self._announced: dict[str, list[list[int]]] = {}
 
     def of_step(self, scheduler_output: Any) -> Callable[[str], Sequence[Sequence[int]]]:
@@ -215,7 +279,19 @@ class BlockTables:
             elif added is not None:
                 for table, ids in zip(self._announced[request_id], added, strict=True):
                     table += ids
-        return self._announced.__getitem__
+        return functools.partial(self._still_held, scheduler_output)
+
+    def _still_held(self, scheduler_output: Any, request_id: str) -> Sequence[Sequence[int]]:
+        """vLLM frees the blocks that a window has left behind, and does not say so."""
+        tables, running = self._announced[request_id], scheduler_output.scheduled_cached_reqs
+        if self._windows and request_id in running.req_ids:
+            computed = running.num_computed_tokens[running.req_ids.index(request_id)]
+            for group in self._windows:
+                first = first_needed_token(computed, group.window_tokens, group.window_aligned)
+                tables[group.index][: first // group.block_tokens] = [NULL_BLOCK] * (
+                    first // group.block_tokens
+                )
+        return tables
 
 
 def event_fields(request: Any, start_token: int, end_token: int, block_tokens: int) -> dict[str, object]:

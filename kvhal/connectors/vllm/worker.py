@@ -13,8 +13,9 @@ from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.identity import loaded_weights, model_identity, shard_name
 from kvhal.connectors.vllm.layouts import build_group
-from kvhal.connectors.vllm.messages import Hello, Load, Orders, RankReport, Reports
+from kvhal.connectors.vllm.messages import Hello, HoldOrders, Load, Orders, RankReport, Reports
 from kvhal.engine.cache import Cache
+from kvhal.engine.hold import Hold
 from kvhal.engine.moves import Job
 from kvhal.engine.shard import Result
 from kvhal.errors import SetupError
@@ -64,13 +65,15 @@ class Worker:
         spaces = dict(zip(mine, self._shard.spaces, strict=True))
         self._hello = Hello(socket.gethostname(), spaces, beside_other_connectors, settings.sparse, weights)
         self._own_group = {group: own for own, group in enumerate(mine)}
-        self._by_block = len(kv_cache_config.kv_cache_groups) == 1 and groups[0].window_tokens is None
+        self._by_block = versions.fails_loads_by_block(kv_cache_config, groups)
         self._report = RankReport(parallel.rank)
         self._reported_stats = Counter[str]()
         self._wants_figures = True
         self._changes_lock = threading.Lock()
         self._loads: dict[str, tuple[Load, Future[Result]]] = {}
         self._saves: dict[int, Future[Result]] = {}
+        self._holds: dict[int, Future[Hold]] = {}
+        self._unreported_holds: set[int] = set()
         self._unstarted: Orders | None = None
         self._just_loaded = False
         self._hurry = threading.Event()
@@ -95,7 +98,7 @@ class Worker:
             self._released.update(orders.released)
         self._wants_figures |= orders.wants_figures
         if orders.wants_hello:
-            self._report.hello = self._hello
+            self.greet()
         if orders.echo is not None:
             self._report.echo = orders.echo
         if orders.hurry:
@@ -108,17 +111,44 @@ class Worker:
                     future: Future[Result] = Future()
                     future.set_result(Result(load.start_token, "missing", load.start_token, {}, 0, 0.0, None))
                 else:
+                    hold = None if load.hold is None else self._holds.pop(load.hold).result()
                     future = self._shard.run_restore(
-                        self._own(load.job), load.start_token, after, _label(load.request_id)
+                        self._own(load.job), load.start_token, after, _label(load.request_id), hold
                     )
                 self._loads[load.request_id] = load, future
+        if orders.holds:
+            self.change_holds(orders.holds)
         for job in orders.prefetches:
             self._shard.run_prefetch(self._own(job))
         if not orders.computes:
             self.start_saves()
         # With async scheduling, this step was ordered before the scheduler heard of the last one's loads.
         if orders.only_loads and not self._just_loaded:
-            wait([future for _, future in self._loads.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
+            self.await_any(_IDLE_WAIT_S)
+
+    def greet(self) -> None:
+        """Put what only a worker knows in the next report."""
+        self._report.hello, self._wants_figures = self._hello, True
+
+    def change_holds(self, orders: HoldOrders) -> None:
+        for number, job in orders.begun.items():
+            self._holds[number] = self._shard.run_hold(self._own(job))
+            self._unreported_holds.add(number)
+        for number in self._holds.keys() & orders.dropped:
+            self._unreported_holds.discard(number)
+            self._holds.pop(number).add_done_callback(lambda read: read.result().release())
+
+    def await_any(self, timeout_s: float) -> None:
+        """Until a load ends or a hold has been read."""
+        futures: list[Future[Any]] = [future for _, future in self._loads.values()]
+        wait([*futures, *map(self._holds.__getitem__, self._unreported_holds)], timeout_s, FIRST_COMPLETED)
+
+    def await_loads(self) -> None:
+        wait([future for _, future in self._loads.values()])
+
+    def close(self) -> None:
+        self.change_holds(HoldOrders(dropped=list(self._holds)))
+        self.cache.close()
 
     def start_saves(self) -> None:
         """Those of the step that began last, once its forward pass is queued."""
@@ -149,6 +179,11 @@ class Worker:
             del self._loads[request_id]
             result = self._report.loads[request_id] = future.result()
             finished.add(request_id)
+            if result.failure and load.hold is not None and not versions.fails_loads_by_request():
+                raise RuntimeError(
+                    f"{_label(request_id)}its KV did not reach the device ({result.failure}), and this vLLM "
+                    "cannot recompute it. The engine stops, as it would otherwise give a wrong answer."
+                )
             if result.failure and self._by_block:
                 good_blocks = (result.tokens - load.start_token) // self._shard.spaces[0].block_tokens
                 self._failed_blocks.update(load.block_ids[good_blocks:])
@@ -166,12 +201,16 @@ class Worker:
         return released
 
     def take_report(self) -> Reports | None:
-        if not (self._wants_figures or self._saves or self._report):
+        if not (self._wants_figures or self._saves or self._unreported_holds or self._report):
             return None
         self._wants_figures = False
         # Saves first: what a finished save put in memory is then among the changes taken below.
         for number in [number for number, future in self._saves.items() if future.done()]:
             self._report.saves[number] = self._saves.pop(number).result()
+        for number in [number for number in self._unreported_holds if self._holds[number].done()]:
+            self._unreported_holds.remove(number)
+            hold = self._holds[number].result()
+            self._report.holds[number] = hold.end_chunk, hold.failure
         if (stats := self.cache.stats()).items() != self._reported_stats.items():
             self._report.stats = self._reported_stats = stats
         with self._changes_lock:

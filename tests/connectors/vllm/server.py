@@ -12,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -37,6 +38,12 @@ class Answer:
     tokens: list[int]
     logprobs: list[float]
     cached_tokens: int = field(compare=False)
+
+
+def use_the_cpu():
+    """The official wheel needs Triton. Its interpreter stands in; an empty device list keeps that on."""
+    if not metadata.version("vllm").endswith("+cpu"):
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 def connector(role="kv_both", **settings):

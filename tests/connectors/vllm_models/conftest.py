@@ -1,14 +1,11 @@
 import os
-from importlib import metadata
 
 import pytest
 
-from tests.connectors.vllm.server import VARIABLES
+from tests.connectors.vllm.server import VARIABLES, use_the_cpu
 
 os.environ.update(VARIABLES, VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
-if not metadata.version("vllm").endswith("+cpu"):
-    # The official wheel needs Triton. Its interpreter stands in, and an empty device list keeps it enabled.
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+use_the_cpu()
 
 
 def pytest_configure(config):

@@ -72,9 +72,11 @@ def plan(config, layers, layout="LBNHC"):
         return kv_cache_utils.get_kv_cache_configs(config, [named], [1 << 30])[0]
     from vllm.v1.core import kv_cache_planning as planning
 
-    return planning.get_kv_cache_configs(
-        config, [named], [1 << 30], planning.get_kv_cache_groups(config, named)
-    )[0]
+    ranks = config.parallel_config.world_size
+    arguments = config, [named] * ranks, [1 << 30] * ranks, planning.get_kv_cache_groups(config, named)
+    if RELEASE < (0, 36):
+        return planning.get_kv_cache_configs(*arguments)[0]
+    return planning.plan_kv_cache(*arguments)[1][0]
 
 
 def allocate(config, planned, kernel_tokens=None, backends=()):

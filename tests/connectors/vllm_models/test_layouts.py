@@ -95,17 +95,9 @@ if RELEASE >= (0, 32):
             described.append(str(build(config, planned, allocate(config, planned))[0].layout))
         assert len(set(described)) == 4
 
-    def test_hisparse_is_refused(config):
-        from vllm.config.attention import HiSparseConfig
-
-        planned = plan(config, [mla()])
-        config.attention_config.hisparse_config = HiSparseConfig()
-        with pytest.raises(SetupError, match="HiSparse"):
-            versions.cached_groups(config, planned)
-
-    def test_chunked_local_attention_is_refused(config):
-        with pytest.raises(SetupError, match=r"ChunkedLocalAttention.* cannot restore"):
-            versions.cached_groups(config, plan(config, [planning.chunked()]))
+    def test_chunked_local_attention_is_a_window_that_does_not_slide(config):
+        (group,) = versions.cached_groups(config, plan(config, [planning.chunked()]))
+        assert (group.window_tokens, group.window_aligned) == (32, True)
 
     def test_a_state_that_is_not_kept_at_boundaries_is_refused(config):
         planned = plan(config, [full(), planning.recurrent()])
@@ -182,6 +174,7 @@ def test_a_layer_that_shares_kv_adds_no_bytes(config, listed):
         blocks_inside=[page().movedim(0, 2), "bytes a block"],
         values_missing=[page()[..., :64], "hold 8192 bytes a block, but vLLM counts 16384"],
         an_extra_plane=[(page(), page()), "hold 32768 bytes a block"],
+        overlapping=[(whole := page(), whole[..., :64]), "overlapping views"],
         broadcast=[page()[:1].expand(BLOCKS, -1, -1, -1), "holds some bytes twice"],
     ),
 )

@@ -78,6 +78,35 @@ def test_a_sidecar_cannot_open_the_cumem_allocators_memory(check):
         check("0.35.0", CUMEM, server="/run/none.sock", transfer_mode="server")
 
 
+@pytest.mark.parametrize(
+    ("option", "on", "off"),
+    [
+        ("enable_kvpp", True, "false"),
+        ("hamming_sparse", {"enabled": True}, {"enabled": False}),
+        ("sparse_kv_offload_config", {"enabled": True}, {}),
+    ],
+)
+def test_options_that_move_kv_are_refused(check, option, on, off):
+    assert check("0.35.0", NPU | {"additional_config": {option: off}})
+    with pytest.raises(SetupError, match=option):
+        check("0.35.0", NPU | {"additional_config": {option: on}})
+
+
+def test_hisparse_is_refused(check):
+    with pytest.raises(SetupError, match="HiSparse"):
+        check("0.35.0", {"attention_config.hisparse_config": object()})
+
+
+def test_layerwise_buffer_reuse_is_refused(llama):
+    config = engine_config(llama, **planning.SMALL)
+    planned = plan(config, [full()])
+    planned.kv_transfer_config = SimpleNamespace(
+        kv_connector_extra_config={"_layerwise_reuse_layout": object()}
+    )
+    with pytest.raises(SetupError, match="layerwise buffer reuse"):
+        accepted_groups(config, planned, load_settings({}))
+
+
 @pytest.mark.skipif(RELEASE < (0, 32), reason="It refuses every recurrent model.")
 def test_on_the_cpu_a_large_recurrent_block_needs_block_size(check, monkeypatch):
     large, usual = ([full(block_size=size), planning.recurrent(size)] for size in (384, 128))

@@ -83,14 +83,30 @@ def test_after_a_sleep_earlier_entries_miss_and_later_ones_hit(engine):
     require_kept_apart(engine, variants)
 
 
-def test_an_image_is_known_by_content(tmp_path):
+def start_with_images(folder, **arguments):
+    """An engine, and two requests that differ only in their image."""
     text = {"prompt_token_ids": new_prompt(HIT + 9 - 32)}
     images = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
     variants = [{"prompt": text | {"multi_modal_data": {"image": image}}} for image in images]
     names = ["Blip2ForConditionalGeneration", "LlamaForCausalLM"]
-    model, transfer = models.blip2(tmp_path / "model"), connector(memory_size="16MiB")
-    with Engine(tmp_path, model, transfer, skip_tokenizer_init=False, architectures=names) as engine:
+    model, transfer = models.blip2(folder / "model"), connector(memory_size="16MiB")
+    return Engine(
+        folder, model, transfer, skip_tokenizer_init=False, architectures=names, **arguments
+    ), variants
+
+
+def test_an_image_is_known_by_content(tmp_path):
+    engine, variants = start_with_images(tmp_path)
+    with engine:
         assert all_differ(require_kept_apart(engine, variants))
+
+
+def test_an_image_that_vllm_knows_only_by_a_counter_bypasses_the_cache(tmp_path):
+    engine, variants = start_with_images(tmp_path, enable_prefix_caching=False, mm_processor_cache_gb=0)
+    with engine:
+        assert [engine.run(**variant).counts["stored_tokens"] for variant in variants] == [0, 0]
+        assert engine.run(new_prompt(HIT + 9)).counts["stored_tokens"] == HIT
+    assert engine.log().count("Requests with media bypass the cache") == 1
 
 
 def test_vllms_stale_blocks_are_not_saved_for_an_adapter_that_was_reloaded_in_place(engine):

@@ -31,7 +31,7 @@ PP2 = {"pipeline_parallel_size": 2}
 if RELEASE < (0, 35):  # In eager mode, the CPU backend fails a pipeline's first request.
     PP2 |= {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
 # Blocks smaller than a chunk, and vLLM keeps the window at each chunk's end for its own hits.
-WINDOW = {"block_size": 32, "prefix_cache_retention_interval": 128}
+WINDOW = {"block_size": 32} | ({"prefix_cache_retention_interval": 128} if RELEASE >= (0, 32) else {})
 CASES = {
     "llama": Case(models.llama, "LlamaForCausalLM", 2),
     "llama-tp2": Case(models.llama, "LlamaForCausalLM", 4, arguments=TP2),
@@ -42,7 +42,8 @@ CASES = {
     "window": Case(models.sliding_window, "Gemma3ForCausalLM", 4, 128, arguments=WINDOW),
     "linear": Case(models.linear_attention, "Qwen3NextForCausalLM", 4, 128, "3MiB"),
 }
-HYBRIDS = ("window", "linear") if RELEASE >= (0, 32) else ()
+# 0.23 gives a connector no recurrent state, and no CPU build has the linear attention kernels of 0.36.
+HYBRIDS = ("window", *["linear"] * ((0, 32) <= RELEASE < (0, 36)))
 
 
 def on(*names, main=()):

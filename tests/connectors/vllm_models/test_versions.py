@@ -29,6 +29,7 @@ NEW_HOOKS = {
     "get_external_cache_hit_sources": (0, 32),
     "may_load_async": (0, 35),
     "kv_cache_access": (0, 35),
+    "has_unordered_loads": (0, 36),
 }
 BASES = {
     KVHalConnector: (base.KVConnectorBase_V1, base.SupportsHMA),
@@ -67,7 +68,7 @@ def pretend(monkeypatch, caplog):
     versions.require_supported.cache_clear()
 
 
-@pytest.mark.parametrize("version", ["0.9.2", "0.11.0+empty", "0.22.1rc1"])
+@pytest.mark.parametrize("version", ["0.8.5", "0.9.1+empty"])
 def test_an_older_release_is_refused_by_name(pretend, version):
     pretend(version)
     with pytest.raises(SetupError) as refusal:
@@ -78,11 +79,12 @@ def test_an_older_release_is_refused_by_name(pretend, version):
 @pytest.mark.parametrize(
     ("version", "warnings"),
     [
+        ("0.9.2rc1", 0),
         ("0.23.0+empty", 0),
         ("0.32.1", 0),
         ("0.35.0", 0),
         ("0.28.0", 1),
-        ("0.36.0rc1", 1),
+        ("0.37.0rc1", 1),
         ("0.1.dev7", 1),
         ("dev", 1),
     ],
@@ -99,15 +101,16 @@ def test_an_untested_release_warns_once(pretend, caplog, version, warnings):
 @pytest.mark.parametrize(
     "layers", [[full(), planning.window(48)], [full(), planning.recurrent()], [planning.window(48)]]
 )
-def test_groups_need_a_release_that_can_recompute_them(llama, layers, role):
+def test_only_a_recurrent_group_needs_a_newer_release(llama, layers, role):
     config = engine_config(llama, **planning.SMALL)
     planned = plan(config, layers)
-    if RELEASE >= (0, 32):
+    groups = versions.cached_groups(config, planned)
+    assert len(groups) == len(layers)
+    assert versions.recomputes_failed_loads(config, planned, groups) == (RELEASE >= (0, 32))
+    refused = RELEASE < (0, 32) and any(group.recurrent for group in groups)
+    refusal = pytest.raises(SetupError, match=r"vLLM 0\.23\S* does not tell .* recurrent state")
+    with refusal if refused else contextlib.nullcontext():
         KVHalConnector(config, role, planned).shutdown()
-        assert len(versions.cached_groups(config, planned)) == len(layers)
-    else:
-        with pytest.raises(SetupError, match=r"vLLM 0\.23\S* cannot recompute .* several KV cache groups"):
-            KVHalConnector(config, role, planned)
 
 
 def test_a_window_is_full_attention_without_the_hybrid_manager(llama):

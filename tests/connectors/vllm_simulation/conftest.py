@@ -5,8 +5,10 @@ import pytest
 
 from kvhal.sidecar import private_process
 from kvhal.sidecar.server import Sidecar
-from tests.connectors.vllm_simulation.engine import Engine
+from tests.connectors.vllm.server import use_the_cpu
 from tests.tiny_models import tiny_llama
+
+use_the_cpu()  # Before vLLM is imported.
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +41,8 @@ class SidecarInThreads:
 
 @pytest.fixture
 def start_engine(model_folder, monkeypatch):
+    from tests.connectors.vllm_simulation.engine import Engine
+
     monkeypatch.setattr(private_process, "start", lambda *given: 2 * (SidecarInThreads(*given),))
     engines = []
 

@@ -3,31 +3,27 @@
 import copy
 import functools
 import itertools
+import math
 import random
 import time
 import zlib
 from collections import Counter, deque
 
 import numpy as np
-import torch
 from vllm import SamplingParams
 from vllm.config import KVEventsConfig, KVTransferConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as specs
-from vllm.v1.core.kv_cache_utils import (
-    generate_scheduler_kv_cache_config,
-    get_request_block_hasher,
-    init_none_hash,
-)
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvhal.connectors.vllm import register
 from kvhal.format.space import DIGEST_BYTES
+from tests.connectors.vllm_simulation import planning
 from tests.connectors.vllm_simulation.rank import BLOCK, Clock, LateDevice, Layers, Rank, Work
 from tests.tiny_models import VOCABULARY
 
@@ -36,6 +32,8 @@ HYBRID = (Layers((8, 8)), Layers((8, 8), window=40))
 RECURRENT = (Layers((8, 8)), Layers((8, 8), recurrent=True))
 CHUNK = 32
 PATIENCE_S = 60
+# Beside the official vLLM, `auto` could choose the interpreted Triton kernel, which only one thread may run.
+SETTINGS = {"memory_size": "1MiB", "chunk_tokens": CHUNK, "transfer": "torch"}
 
 
 def continue_sequence(prompt, salt, tokens):
@@ -60,35 +58,14 @@ def _base_config(model_folder, drafts):
         model=str(model_folder), skip_tokenizer_init=True, enforce_eager=True, speculative_config=speculative
     )
     config = arguments.create_engine_config()
-    register_all_kvcache_specs(config)
+    if not planning.HAS_MANAGERS:
+        managers.register_all_kvcache_specs(config)
     return config
 
 
-def _kv_cache_config(groups, blocks, replicas):
-    vllm_groups = []
-    for number, group in enumerate(groups):
-        by_layer = {}
-        for layer, size in enumerate(group.token_bytes):
-            shape = {"block_size": BLOCK, "num_kv_heads": 1, "dtype": torch.uint8}
-            if group.recurrent:
-                spec = specs.MambaSpec(
-                    block_size=BLOCK,
-                    shapes=((BLOCK * size,),),
-                    dtypes=(torch.uint8,),
-                    mamba_cache_mode="align",
-                )
-            elif group.window:
-                spec = specs.SlidingWindowSpec(**shape, head_size=size // 2, sliding_window=group.window)
-            else:
-                spec = specs.MLAAttentionSpec(**shape, head_size=size)
-            by_layer[f"group{number}.layers.{layer}.attn"] = spec
-        if len(set(group.token_bytes)) > 1:
-            spec = specs.UniformTypeKVCacheSpecs(BLOCK, by_layer)
-        vllm_groups.append(specs.KVCacheGroupSpec(list(by_layer), spec))
-    return specs.KVCacheConfig(blocks, [], vllm_groups, hash_block_size=BLOCK, kv_tp_replicas=replicas)
-
-
 class Engine:
+    copies_may_fail = True
+
     def __init__(
         self,
         model_folder,
@@ -113,7 +90,7 @@ class Engine:
         config.kv_transfer_config = transfer_config or KVTransferConfig(
             kv_connector="KVHalConnector",
             kv_role=role,
-            kv_connector_extra_config={"memory_size": "1MiB", "chunk_tokens": CHUNK, **settings},
+            kv_connector_extra_config=SETTINGS | settings,
         )
         config.instance_id = str(time.time_ns())  # As vLLM names a new engine.
         config.kv_events_config = (
@@ -129,7 +106,7 @@ class Engine:
         limits.async_scheduling, limits.max_num_seqs = asynchronous, 8
         limits.max_num_batched_tokens = limits.max_num_scheduled_tokens = step_tokens
         adjust(config)
-        kv_cache_config = _kv_cache_config(groups, blocks, replicas)
+        kv_cache_config = planning.kv_cache_config(groups, blocks, replicas)
 
         self.clock, self._random, self._drafts = Clock(seed, most_late_steps), random.Random(seed), drafts
         self.ranks = []
@@ -141,11 +118,11 @@ class Engine:
                 self.ranks.append(Rank(own, kv_cache_config, groups, LateDevice(rank, seed, self.clock)))
         self.scheduler = limits.get_scheduler_cls()(
             vllm_config=config,
-            kv_cache_config=generate_scheduler_kv_cache_config([kv_cache_config]),
+            kv_cache_config=planning.for_scheduler(kv_cache_config),
             structured_output_manager=StructuredOutputManager(config),
-            block_size=BLOCK,
+            block_size=math.lcm(*(group.block for group in groups)),
             hash_block_size=BLOCK,
-            log_stats=True,
+            **{"collect_stats" if planning.HAS_MANAGERS else "log_stats": True},
         )
         self.published, self.counts = [], Counter()
         self.scheduler.kv_event_publisher.publish = lambda batch: self.published.extend(batch.events)
@@ -249,11 +226,15 @@ class Engine:
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         assert not self.scheduler.requests
         half = self.scheduler.connector._scheduler
-        assert not any((half._tracked, half._unsaved, half.loader.in_flight, half.saver.busy))
+        assert not any(
+            (half._tracked, half._unsaved, half.loader.in_flight, half.saver.busy, half.holder.held)
+        )
         figures, keys = self.store.figures(), set(self.store.pool.index)
         sizes = {}
         for number, rank in enumerate(self.ranks):
-            assert not any((rank.connector._worker._loads, rank.connector._worker._saves))
+            assert not any(
+                (rank.connector._worker._loads, rank.connector._worker._saves, rank.connector._worker._holds)
+            )
             own = {space.digest: space.record_bytes for space in half._index.hellos[number].spaces.values()}
             assert half._index._memories[number] == {key for key in keys if key[:DIGEST_BYTES] in own}
             sizes |= own
@@ -275,7 +256,7 @@ class Engine:
         self._positions |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         for name, computed in zip(running.req_ids, running.num_computed_tokens, strict=True):
             # With drafts in flight, only the worker knows how many of them were accepted.
-            if name in running.resumed_req_ids or not self._drafts:
+            if not self._drafts or name in running.resumed_req_ids:
                 self._positions[name] = computed
         works, sampled = [], []
         for name, tokens in step.num_scheduled_tokens.items():
@@ -284,9 +265,15 @@ class Engine:
             self.counts["rejected drafts"] += rejected
             start, tables = self._positions[name], self.scheduler.kv_cache_manager.get_block_ids(name)
             end = self._positions[name] = start + tokens - rejected
-            works.append(Work(states, tables, start, tokens - rejected, rejected))
+            works.append(Work(states, tables, start, tokens - rejected, rejected, *self._replay(request)))
             sampled.append([] if request.is_prefill_chunk else sequence[end - (drafts - rejected) : end + 1])
         self._in_flight.append((step, sampled, [rank.execute(step, works) for rank in self.ranks]))
+
+    def _replay(self, request):
+        """The range of a hit that is computed again."""
+        start = request.replay_start
+        self.counts["steps after a replay"] += start > 0
+        return start, start and start + self.scheduler.prefix_replay_tokens
 
     def _land(self):
         step, sampled, results = self._in_flight.popleft()
@@ -296,8 +283,8 @@ class Engine:
             self.counts["steps on a failed load"] += step.has_sync_kv_loads and bool(
                 connector_output.invalid_block_ids
             )
-            indexes = {name: index for index, name in enumerate(names)}
-            outputs.append(ModelRunnerOutput(names, indexes, sampled, kv_connector_output=connector_output))
+            indexes = [] if planning.HAS_MANAGERS else [{name: index for index, name in enumerate(names)}]
+            outputs.append(ModelRunnerOutput(names, *indexes, sampled, kv_connector_output=connector_output))
         for output in self.scheduler.update_from_output(step, self._aggregator.aggregate(outputs)).values():
             stats = (output.scheduler_stats and output.scheduler_stats.kv_connector_stats) or {}
             stats = stats.get("KVHalConnector", stats)

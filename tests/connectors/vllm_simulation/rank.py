@@ -30,6 +30,24 @@ class Layers:
     window: int | None = None
     recurrent: bool = False
     """A block then holds one state: that after the last token computed in it."""
+    local: bool = False
+    """The window is a chunk of local attention, and does not slide."""
+    replayed: bool = False
+    """The window is in no prefix cache. After a hit vLLM computes its tokens again."""
+    row_tokens: tuple[int, ...] = ()
+    """For each layer, the tokens that one row compresses. `token_bytes` is then a row's size."""
+    ring: int = 0
+    """If set, the one block is a ring of the tokens that wait for a row of this many."""
+    block: int = BLOCK
+
+    @property
+    def layers(self):
+        """Each layer's row size, and the tokens in a row."""
+        return list(zip(self.token_bytes, self.row_tokens or [1] * len(self.token_bytes), strict=True))
+
+    @property
+    def page_bytes(self):
+        return [self.block // tokens * size for size, tokens in self.layers]
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,10 @@ class Work:
     start: int
     accepted: int
     rejected: int
+    replay_start: int = 0
+    """A replayed window holds nothing before this."""
+    hit_end: int = 0
+    """A replay writes no other group before this."""
 
 
 class Clock:
@@ -97,12 +119,13 @@ class Rank:
         self._shard = config.parallel_config.rank // kv_cache_config.kv_tp_replicas
         blocks = kv_cache_config.num_blocks
         # As in vLLM, groups overlay the same bytes: a block id belongs to one of them at a time.
-        arena = device.allocate(blocks * BLOCK * max(sum(group.token_bytes) for group in groups))
+        arena = device.allocate(blocks * max(sum(group.page_bytes) for group in groups))
+        arena.fill_(255)
         self._arena, self._layers, named = arena.numpy(), [], {}
         for group, vllm_group in zip(groups, kv_cache_config.kv_cache_groups, strict=True):
-            pages = arena.view(blocks, -1)[:, : BLOCK * sum(group.token_bytes)]
-            memories = pages.split([BLOCK * size for size in group.token_bytes], dim=1)
-            memories = [memory.unflatten(1, (1, BLOCK, -1)) for memory in memories]
+            pages = arena.view(blocks, -1)[:, : sum(group.page_bytes)].split(group.page_bytes, dim=1)
+            sizes = zip(pages, group.token_bytes, strict=True)
+            memories = [memory.unflatten(1, (1, -1, size)) for memory, size in sizes]
             named |= zip(vllm_group.layer_names, memories, strict=True)
             self._layers.append([memory[:, 0].view(torch.int32).numpy() for memory in memories])
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
@@ -144,25 +167,48 @@ class Rank:
             work.tables[0]
         ):  # vLLM drops this step's output, but it computes rubbish.
             work = replace(work, start=0, accepted=0, rejected=work.start + work.accepted)
-        end = work.start + work.accepted
         for number, (group, layers, table) in enumerate(
             zip(self._groups, self._layers, work.tables, strict=True)
         ):
             if group.recurrent:
                 self._advance_state(number, layers, table, work)
-                continue
-            first = max(work.start - group.window + 1, 0) if group.window else 0
+            elif group.ring:
+                self._advance_ring(number, group, layers, table, work)
+            else:
+                self._attend(number, group, layers, table, work)
+
+    def _attend(self, number, group, layers, table, work):
+        """A row's bytes follow from its last token, and are written when that is computed."""
+        first, end = 0, work.start + work.accepted
+        if group.local:
+            first = work.start - work.start % group.window
+        elif group.window:
+            first = max(work.start - group.window + 1, work.replay_start * group.replayed, 0)
+        start = work.start if group.replayed else min(max(work.start, work.hit_end), end)
+        for layer, (memory, (_, row_tokens)) in enumerate(zip(layers, group.layers, strict=True)):
             positions = np.arange(first, end + work.rejected)
-            slots = np.stack([np.asarray(table)[positions // BLOCK], positions % BLOCK])
-            read = work.start - first
-            old, new, rubbish = (tuple(part) for part in np.split(slots, [read, end - first], axis=1))
-            for layer, memory in enumerate(layers):
-                expected = work.states[first:end, None] ^ self._pattern(number, layer, memory)
-                if not np.array_equal(found := memory[old], expected[:read]):
-                    position = first + int((found != expected[:read]).any(axis=1).argmax())
-                    raise WrongBytesError(f"wrong bytes at token {position} of group {number}, layer {layer}")
-                memory[new] = expected[read:]
-                memory[rubbish] = -1
+            positions = positions[(positions + 1) % row_tokens == 0]
+            slots = np.stack(
+                [np.asarray(table)[positions // group.block], positions % group.block // row_tokens]
+            )
+            read, kept = np.searchsorted(positions, [start, end])
+            old, new, rubbish = (tuple(part) for part in np.split(slots, [read, kept], axis=1))
+            expected = work.states[positions[:kept], None] ^ self._pattern(number, layer, memory)
+            if not np.array_equal(found := memory[old], expected[:read]):
+                position = positions[int((found != expected[:read]).any(axis=1).argmax())]
+                raise WrongBytesError(f"wrong bytes at token {position} of group {number}, layer {layer}")
+            memory[new] = expected[read:]
+            memory[rubbish] = -1
+
+    def _advance_ring(self, number, group, layers, table, work):
+        """vLLM never zeroes a ring, so it starts with whatever its block held."""
+        waiting = np.arange(work.start - work.start % group.ring, work.start)
+        computed = np.arange(work.start, work.start + work.accepted)[-group.block :]
+        for layer, memory in enumerate(layers):
+            ring, pattern = memory[table[0]], self._pattern(number, layer, memory)
+            if (ring[waiting % group.block] != work.states[waiting, None] ^ pattern).any():
+                raise WrongBytesError(f"wrong bytes in the ring at token {work.start}, layer {layer}")
+            ring[computed % group.block] = work.states[computed, None] ^ pattern
 
     def _advance_state(self, number, layers, table, work):
         before, last = work.start - 1, work.start + work.accepted - 1

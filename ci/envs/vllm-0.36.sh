@@ -1,0 +1,3 @@
+# shellcheck source=/dev/null
+source ci/envs/vllm-common.sh
+install_official_vllm 0.36.0

@@ -1,0 +1,111 @@
+"""Has every rank read, verify and lease a hit before it is announced, where a load may not fail."""
+
+import itertools
+import time
+from dataclasses import dataclass, field
+
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.messages import HoldOrders
+from kvhal.connectors.vllm.search import Tracked
+from kvhal.engine.moves import Job, Move
+from kvhal.stats import Stats
+
+# Each takes a connection of every rank to a sidecar.
+_MOST_HOLDS = 16
+
+
+@dataclass
+class _Held:
+    number: int
+    start_token: int
+    chunks: int
+    size_bytes: int
+    answers: list[tuple[int, str | None]] = field(default_factory=list)
+
+
+class Holder:
+    def __init__(self, groups: int, index: Index, stats: Stats, patience_s: float) -> None:
+        """A request waits for up to `patience_s` while others hold the room that it needs."""
+        self.held: dict[str, _Held] = {}
+        self._groups, self._index, self._stats, self._patience_s = range(groups), index, stats, patience_s
+        self._orders = HoldOrders()
+        self._numbers = itertools.count()
+        self._waiting_since: dict[str, float] = {}
+
+    @property
+    def awaited(self) -> set[str]:
+        """The requests whose records are being read."""
+        return {name for name, held in self.held.items() if len(held.answers) < self._index.ranks}
+
+    @property
+    def has_orders(self) -> bool:
+        return bool(self._orders)
+
+    def most_chunks(self, request_id: str, start_token: int) -> int:
+        """Where the request's hit must end. After its patience, it makes do with what others leave."""
+        if (held := self.held.get(request_id)) is not None and held.start_token <= start_token:
+            return held.chunks
+        now = time.monotonic()
+        overdue = now - self._waiting_since.get(request_id, now) >= self._patience_s
+        room_bytes, growth_bytes = self._room_bytes(beside_others=overdue), 0
+        for group in self._groups:
+            space, size_bytes = self._index.space(group), self._index.bytes_on_a_host(group)
+            if space.window_tokens:
+                room_bytes -= size_bytes * -(-space.window_tokens // space.chunk_tokens)
+            else:
+                growth_bytes += size_bytes
+        if room_bytes < 0 or (overdue and len(self.held) >= _MOST_HOLDS):
+            return 0
+        return start_token // self._index.space(0).chunk_tokens + room_bytes // max(growth_bytes, 1)
+
+    def secure(self, tracked: Tracked, start_token: int, chunks: int) -> int | None:
+        """How many of the hit's `chunks` every rank holds. None to be asked again later."""
+        request_id = tracked.request.request_id
+        if (held := self.held.get(request_id)) is None or start_token < held.start_token:
+            self._end(request_id)
+            self._begin(tracked, start_token, chunks)
+            return None
+        return None if len(held.answers) < self._index.ranks else held.chunks
+
+    def report(self, number: int, end_chunk: int, failure: str | None) -> None:
+        if (held := next((held for held in self.held.values() if held.number == number), None)) is None:
+            return
+        held.answers.append((end_chunk, failure))
+        if len(held.answers) == self._index.ranks:
+            end_chunk, failure = min(held.answers, key=lambda answer: answer[0])
+            if end_chunk < held.chunks:
+                self._stats.add(f"failed_restores.{failure}")
+                # A window was read only for the full length.
+                windows = any(self._index.space(group).window_tokens for group in self._groups)
+                held.chunks = 0 if windows else end_chunk
+
+    def drop(self, request_id: str) -> None:
+        """Not between the order of a request's load and its end, as the load copies from the hold."""
+        self._waiting_since.pop(request_id, None)
+        self._end(request_id)
+
+    def take_orders(self) -> HoldOrders:
+        orders, self._orders = self._orders, HoldOrders()
+        return orders
+
+    def _begin(self, tracked: Tracked, start_token: int, chunks: int) -> None:
+        request_id = tracked.request.request_id
+        needed = [self._index.space(group).needed_chunks(start_token, chunks) for group in self._groups]
+        size_bytes = sum(len(needed[group]) * self._index.bytes_on_a_host(group) for group in self._groups)
+        if size_bytes > self._room_bytes(beside_others=True) or len(self.held) >= _MOST_HOLDS:
+            self._waiting_since.setdefault(request_id, time.monotonic())
+            return
+        moves = [Move(group, chunk, ()) for group in self._groups for chunk in needed[group]]
+        moves.sort(key=lambda move: move.chunk)
+        held = self.held[request_id] = _Held(next(self._numbers), start_token, chunks, size_bytes)
+        self._orders.begun[held.number] = Job(tracked.hashes[:chunks], moves, tracked.use_id)
+
+    def _end(self, request_id: str) -> None:
+        if (held := self.held.pop(request_id, None)) is not None:
+            self._orders.dropped.append(held.number)
+
+    def _room_bytes(self, *, beside_others: bool) -> int:
+        """A store lets a client hold half of its pool, less a record if another rank holds the same ones."""
+        margin_bytes = max(map(self._index.bytes_on_a_host, self._groups)) if self._index.ranks > 1 else 0
+        others_bytes = sum(held.size_bytes for held in self.held.values()) if beside_others else 0
+        return self._index.pool_bytes // 2 - margin_bytes - others_bytes
