@@ -79,8 +79,11 @@ class SidecarClient(Store):
         self._refusing_file: object = ()
         """The socket file of a sidecar of another release, which would log every further try."""
         self._reported = Counter[str]()
-        self._connect()
-        start_thread("kvhal-sidecar-watch", self._watch)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._lose)
+            self._connect()
+            start_thread("kvhal-sidecar-watch", self._watch)
+            undo.pop_all()
 
     @property
     def pool_bytes(self) -> int:

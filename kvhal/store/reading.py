@@ -32,6 +32,8 @@ class Reading:
         self._window_bytes = 0
         self._delivered = 0
         self._restarts = 0
+        self._first_sources: dict[int, str] = {}
+        """Where records came from before a restart, after which they are found in memory."""
         self._moved_at = time.monotonic()
 
     def leases(self) -> Leases:
@@ -77,7 +79,7 @@ class Reading:
         while self._window and (source := self._window[0][1].source) is not None:
             index, fetch = self._window.popleft()
             self._window_bytes -= fetch.slot.size_bytes
-            lease.add(index, fetch.slot, source)
+            lease.add(index, fetch.slot, self._first_sources.pop(index, source))
         self._delivered += len(lease.slots)
         self._moved_at = time.monotonic()
         if not lease.slots and (failure := (fetch := self._window[0][1]).failure) is not None:
@@ -86,6 +88,7 @@ class Reading:
             if failure != "timeout" or not isinstance(farther, int) or self._restarts >= farther:
                 raise StoreError(failure)
             self._restarts += 1
+            self._first_sources = {i: f.source for i, f in self._window if f.source} | self._first_sources
             self._unfetched.extendleft(index for index, _ in reversed(self._window))
             self._drop_window()
         return lease

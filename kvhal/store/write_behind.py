@@ -94,7 +94,7 @@ class WriteBehind:
     def tick(self) -> None:
         with self._pool.lock:
             # A silent tier may be back in a moment, so it keeps its backlog unless the pool needs the room.
-            crowded = self._pool.pinned_bytes > self._pool.size_bytes * 3 // 4
+            crowded = self._pool.pinned_bytes > self._pool.size_bytes // 2
             if not self.tier.writable or (self.tier.health.silent and crowded):
                 self._shed()
             if time.monotonic() - self._period_began >= _PERIOD_S:

@@ -17,9 +17,11 @@ from kvhal import SetupError
 from kvhal.cli import main
 from kvhal.format.space import KeySpace
 from kvhal.sidecar import protocol as p
+from kvhal.sidecar.client import SidecarClient
 from kvhal.sidecar.connection import Connection
 from kvhal.sidecar.http import StatusServer
 from kvhal.sidecar.wire import LARGEST_MESSAGE_BYTES, ProtocolError, Wire, encode
+from kvhal.stats import Stats
 from kvhal.store.interface import MOST_RECORDS, Batch
 from tests.engine.rig import WAIT_S, eventually, tokens_of
 
@@ -118,6 +120,16 @@ def test_a_sidecar_that_cannot_start_a_thread_says_so_and_goes_on(open_sidecar, 
     with at_its_limit, pytest.raises(ProtocolError, match=r"cannot start the thread.*raise ulimit -u"):
         connect(folder)
     connect(folder).close()
+
+
+def test_a_client_that_cannot_start_its_thread_leaves_no_connection(open_sidecar, folder):
+    sidecar = open_sidecar()
+    at_its_limit = mock.patch("kvhal.sidecar.client.start_thread", side_effect=SetupError("no thread"))
+    # The error's traceback keeps the client alive, so the garbage collector cannot close for it.
+    with at_its_limit, pytest.raises(SetupError) as refusal:
+        SidecarClient(str(folder / "socket"), WAIT_S, Stats(), "an engine")
+    eventually(lambda: sidecar.connections == 0)
+    assert "no thread" in str(refusal.value)
 
 
 def test_the_status_port_reports_and_changes_nothing(open_sidecar, open_rig, cpu, folder):

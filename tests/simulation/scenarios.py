@@ -229,7 +229,8 @@ def recover(world):
     world.sleep(1.5)
     _require_no_pins(world)
     if world.sidecar is not None:
-        world.require(not world.sidecar.server.connections, "leak", "the sidecar has connections")
+        stacks = "\n".join(thread.stack() for thread in world.sidecar.process.threads)
+        world.require(not world.sidecar.server.connections, "leak", f"the sidecar has connections\n{stacks}")
         world.require(not world.sidecar.server.state.engines, "leak", "the sidecar lists engines")
         world.sidecar.call(world.sidecar.close)
         world.sleep(0.5)

@@ -26,6 +26,12 @@ def test_a_fault_costs_no_more_than_its_bound(scenario, seed):
     assert episode(scenario, seed).counts["restores: whole"]
 
 
+@pytest.mark.parametrize("seed", range(3, 20))
+def test_a_dead_tier_neither_crowds_memory_nor_hides_where_a_hit_came_from(seed):
+    """Both need a stall at a rare moment, so this scenario gets more seeds than the others."""
+    assert episode("dead_tier", seed).counts["chunks restored from memory"]
+
+
 def test_a_seed_fixes_every_step():
     first, again, other = (episode("storm", seed).scheduler.trace for seed in (1, 1, 2))
     assert first == again != other
