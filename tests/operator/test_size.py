@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 from kvhal.cli import main
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
-from kvhal.connectors.vllm.connector import _fit_chunks
+from kvhal.connectors.vllm.set_up import fit_chunk_tokens
 from kvhal.engine.cache import Cache
 from kvhal.hal import open_device
 from tests.connectors.vllm.server import VARIABLES
@@ -98,6 +98,8 @@ def allocate(monkeypatch):
             selected, attn_selector_config._replace(use_sparse=False), **rest
         ),
     )
+    # With AVX512-BF16 the CPU's kernels want recurrent states in float32, which no accelerator's do.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     for module in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
         monkeypatch.setitem(
             sys.modules, f"transformers.models.{module}", mock.Mock()
@@ -139,7 +141,7 @@ def require_agreement(allocate, capsys):
     def run(folder, tp=1, kv_dtype="auto", dtype="bfloat16"):
         config, planned, groups, block_tokens = allocate(folder, tp, kv_cache_dtype=kv_dtype, dtype=dtype)
         infos = versions.cached_groups(config, planned)
-        chunk_tokens = _fit_chunks(Settings(), infos).chunk_tokens
+        chunk_tokens = fit_chunk_tokens(Settings().chunk_tokens, config, planned, infos)
         with Cache(
             open_device("cpu"), memory_size="16MiB", chunk_tokens=chunk_tokens, transfer="torch"
         ) as cache:

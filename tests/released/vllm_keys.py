@@ -65,6 +65,7 @@ def case_facts(case, folder):
 
         def adjust(config):
             """vLLM has read the real machine by now."""
+            config.cache_config.mamba_ssm_cache_dtype = "auto"  # With AVX512-BF16 it has made this float32.
             options.get("adjust", lambda _: None)(config)
             pin_machine(patch)
             pin_model_config(patch)

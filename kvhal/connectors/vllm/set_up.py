@@ -24,11 +24,15 @@ def set_up(
     show_logs("INFO")
     given = given_settings(config.kv_transfer_config)
     groups, wanted = accepted_groups(config, kv_cache_config, given.settings), given.settings.chunk_tokens
-    unit = versions.hit_unit_tokens(config, kv_cache_config)
-    # vLLM offers a recurrent state at a block boundary of its own choice, so every one must end a chunk.
-    tokens = unit if any(group.recurrent for group in groups) else -(-wanted // unit) * unit
+    tokens = fit_chunk_tokens(wanted, config, kv_cache_config, groups)
     if tokens != wanted:
         log.info("Chunks have %d tokens, not %d, to fit vLLM's blocks", tokens, wanted)
     if logs_notes:
         given.log_notes()
     return groups, dataclasses.replace(given.settings, chunk_tokens=tokens)
+
+
+def fit_chunk_tokens(wanted: int, config: Any, kv_cache_config: Any, groups: list[versions.GroupInfo]) -> int:
+    """Whole blocks. vLLM offers a recurrent state at a block of its own choice, so each must end a chunk."""
+    unit = versions.hit_unit_tokens(config, kv_cache_config)
+    return unit if any(group.recurrent for group in groups) else -(-wanted // unit) * unit

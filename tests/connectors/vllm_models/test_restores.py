@@ -32,6 +32,8 @@ if RELEASE < (0, 35):  # In eager mode, the CPU backend fails a pipeline's first
     PP2 |= {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
 # Blocks smaller than a chunk, and vLLM keeps the window at each chunk's end for its own hits.
 WINDOW = {"block_size": 32} | ({"prefix_cache_retention_interval": 128} if RELEASE >= (0, 32) else {})
+# Left to itself, vLLM keeps the state in float32 on processors with AVX512-BF16, and doubles the block.
+LINEAR = {"mamba_ssm_cache_dtype": "bfloat16"}
 CASES = {
     "llama": Case(models.llama, "LlamaForCausalLM", 2),
     "llama-tp2": Case(models.llama, "LlamaForCausalLM", 4, arguments=TP2),
@@ -40,7 +42,7 @@ CASES = {
     "mla": Case(models.mla, "DeepseekV2ForCausalLM", 2, 128),
     "mla-tp2": Case(models.mla, "DeepseekV2ForCausalLM", 4, 128, "4MiB", TP2),
     "window": Case(models.sliding_window, "Gemma3ForCausalLM", 4, 128, arguments=WINDOW),
-    "linear": Case(models.linear_attention, "Qwen3NextForCausalLM", 4, 128, "3MiB"),
+    "linear": Case(models.linear_attention, "Qwen3NextForCausalLM", 4, 128, "3MiB", LINEAR),
 }
 # 0.23 gives a connector no recurrent state, and no CPU build has the linear attention kernels of 0.36.
 HYBRIDS = ("window", *["linear"] * ((0, 32) <= RELEASE < (0, 36)))
