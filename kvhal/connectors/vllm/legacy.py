@@ -5,6 +5,7 @@ take kvhal's own channel, and a hit is held before it is announced and loaded be
 """
 
 import itertools
+import logging
 import threading
 from typing import Any
 
@@ -20,6 +21,8 @@ from kvhal.connectors.vllm.set_up import set_up
 from kvhal.connectors.vllm.sparse_hook import check_engine
 from kvhal.connectors.vllm.worker import Worker
 from kvhal.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 # A hit in memory is held in less than this, and is then announced without a step's delay.
 _LINGER_S = 0.002
@@ -43,6 +46,12 @@ class KVHalConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._ranks = SchedulerEnd(self._config)
             self._scheduler = Scheduler(self._config, planned, groups, settings)
             self._hear_ranks()
+            if not versions.reports_resets():
+                log.warning(
+                    "vLLM %s does not tell kvhal of a cache reset: after you change weights in place, "
+                    "restart the engine",
+                    versions.installed_version(),
+                )
         elif (
             outer := get_current_vllm_config().kv_transfer_config
         ) and outer.kv_connector != "KVHalConnector":

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import Load
@@ -25,6 +26,30 @@ class _InFlight:
     start_token: int
     expected_tiers: Counter[str]
     results: list[Result] = field(default_factory=list)
+
+
+class Reservations:
+    """The blocks that requests need to go on after their loads, for a vLLM that does not count them.
+
+    vLLM cannot preempt such a request until it runs, so two that do not fit together would wait for ever.
+    """
+
+    def __init__(self, device_blocks: int, block_tokens: int) -> None:
+        self._usable_blocks, self._block_tokens = device_blocks - 1, block_tokens  # One is the null block.
+        self._blocks: dict[str, int] = {}
+
+    def add(self, request: Any) -> None:
+        self._blocks[request.request_id] = self._needed_blocks(request)
+
+    def remove(self, request_id: str) -> None:
+        self._blocks.pop(request_id, None)
+
+    def leave_room_for(self, request: Any) -> bool:
+        others = sum(blocks for name, blocks in self._blocks.items() if name != request.request_id)
+        return not others or others + self._needed_blocks(request) <= self._usable_blocks
+
+    def _needed_blocks(self, request: Any) -> int:
+        return -(-int(request.num_tokens) // self._block_tokens)
 
 
 class Loader:

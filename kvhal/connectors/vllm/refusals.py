@@ -138,11 +138,16 @@ REFUSALS = (
         lambda s: (
             not versions.fails_loads_by_block(s.kv_cache_config, s.groups)
             or s.get("cache_config.sliding_window")
+            or "sliding_attention" in (s.get("model_config.hf_text_config.layer_types") or ())
             or any(s.get(f"model_config.{name}") for name in _NOT_FULL_ATTENTION)
         ),
         "with vLLM {vllm} kvhal supports only models with full attention or MLA, in one KV cache group; use "
         "vLLM 0.32 or later",
         releases="<0.23",
+    ),
+    Refusal(
+        lambda s: s.get("model_config.hf_text_config.index_topk") and not versions.describes_kv_cache(),
+        "vLLM {vllm} does not describe this model's indexer cache to a connector; use vLLM 0.18 or later",
     ),
     Refusal(
         lambda s: s.get("speculative_config.method") not in (None, "ngram"),
@@ -211,7 +216,7 @@ REFUSALS = (
 def accepted_groups(config: Any, kv_cache_config: Any, settings: Settings) -> list[versions.GroupInfo]:
     """The groups that a hit restores. Raises `SetupError` for the first refusal that applies."""
     set_up, version = SetUp(config, kv_cache_config, settings), versions.installed_version()
-    release = "{}.{}".format(*versions.release_of(version) or versions.TESTED[-1])
+    release = "{}.{}".format(*versions.installed_release())
     for applies, message, device_type, releases in REFUSALS:
         here = device_type in (None, config.device_config.device_type) and release in SpecifierSet(releases)
         if here and applies(set_up):

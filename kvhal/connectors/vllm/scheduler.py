@@ -12,7 +12,7 @@ from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.adapters import Adapters
 from kvhal.connectors.vllm.holds import Holder
 from kvhal.connectors.vllm.index import Index
-from kvhal.connectors.vllm.loads import Loader
+from kvhal.connectors.vllm.loads import Loader, Reservations
 from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.meter import Meter
 from kvhal.connectors.vllm.origins import Origins
@@ -38,7 +38,7 @@ class Scheduler:
         self._loads_wanted = config.kv_transfer_config.is_kv_consumer
         self._saves_wanted = config.kv_transfer_config.is_kv_producer
         self._lookahead_tokens = versions.lookahead_tokens(config)
-        self._stops_with_requests = versions.runs_in_callers_process()
+        self._saves_outlast_steps = versions.lets_saves_outlast_steps()
         self._block_pool: Any = None
         # Such engines step together, so one with nothing to compute still holds up the others' requests.
         self._in_lockstep = config.parallel_config.data_parallel_size > 1
@@ -49,6 +49,8 @@ class Scheduler:
         self._searcher = Searcher(config, settings, self._index, Adapters(self._origins))
         by_block = versions.fails_loads_by_block(kv_cache_config, groups)
         self.loader = Loader(groups, self._index, self.meter, by_block=by_block)
+        self._reserved = Reservations(kv_cache_config.num_blocks, groups[0].block_tokens)
+        self._reserves = not versions.reserves_blocks_after_loads()
         self._holds_hits = not versions.recomputes_failed_loads(config, kv_cache_config, groups)
         patience_s = settings.timeout if versions.defers_look_ups() else 0
         self.holder = Holder(len(groups), self._index, self.meter.stats, patience_s)
@@ -95,6 +97,8 @@ class Scheduler:
     def offer(self, request: Any, start_token: int) -> int | None:
         """The tokens beyond `start_token` that could be loaded. vLLM may drop the offer, and ask again."""
         tracked, request_id = self._track(request), request.request_id
+        if not self._reserved.leave_room_for(request):
+            return None
         most_chunks = None if self.may_load(request) and request_id not in self.loader.in_flight else 0
         if self._holds_hits and most_chunks is None and self._index.complete:
             most_chunks = self.holder.most_chunks(request_id, start_token)
@@ -112,6 +116,10 @@ class Scheduler:
 
     def admit(self, request: Any, blocks: Any, tokens_to_load: int) -> None:
         request_id = request.request_id
+        if tokens_to_load and self._reserves:
+            self._reserved.add(request)
+        else:
+            self._reserved.remove(request_id)
         if (tracked := self._tracked.get(request_id)) is None:
             return
         self._turned_away.pop(request_id, None)
@@ -192,6 +200,7 @@ class Scheduler:
         """True if vLLM must keep the request's blocks until the workers report it as sent."""
         request_id = request.request_id
         self._tracked.pop(request_id, None)
+        self._reserved.remove(request_id)
         self._prefetcher.remove(request_id)
         tracked = self._unsaved.pop(request_id, None)
         self._drop_hold(request_id)
@@ -237,7 +246,7 @@ class Scheduler:
 
     @property
     def _saves_within_steps(self) -> bool:
-        return self._stops_with_requests or self._block_pool is None
+        return not self._saves_outlast_steps or self._block_pool is None
 
     def _drop_hold(self, request_id: str) -> None:
         if request_id not in self.loader.in_flight:

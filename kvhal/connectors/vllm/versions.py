@@ -1,6 +1,7 @@
 """Everything that differs between vLLM releases. It asks for features, so a release in between works too."""
 
 import functools
+import inspect
 import logging
 import math
 import multiprocessing
@@ -69,6 +70,11 @@ def release_of(version: str) -> tuple[int, int] | None:
     return None if parsed.release[:2] == (0, 1) and parsed.is_devrelease else (parsed.major, parsed.minor)
 
 
+def installed_release() -> tuple[int, int]:
+    """A release with no number counts as the newest."""
+    return release_of(installed_version()) or TESTED[-1]
+
+
 def check_release(version: str) -> None:
     tested, release = ", ".join(f"{major}.{minor}" for major, minor in TESTED), release_of(version)
     if release is not None and Version(version) < _OLDEST:
@@ -110,6 +116,26 @@ def recomputes_failed_loads(config: Any, kv_cache_config: Any, groups: Sequence[
         return False
     by_block = fails_loads_by_block(kv_cache_config, groups)
     return fails_loads_by_request() or (by_block and carries_worker_reports())
+
+
+def reserves_blocks_after_loads() -> bool:
+    """Otherwise vLLM may give so many blocks to loads that none of their requests can go on."""
+    return installed_release() >= (0, 23)
+
+
+def lets_saves_outlast_steps() -> bool:
+    return installed_release() >= (0, 23) and not runs_in_callers_process()
+
+
+def describes_kv_cache() -> bool:
+    """Whether a connector is given the `KVCacheConfig`."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    return "kv_cache_config" in inspect.signature(KVConnectorBase_V1).parameters
+
+
+def reports_resets() -> bool:
+    return _base_has("reset_cache")
 
 
 def steps_for_pending_saves() -> bool:

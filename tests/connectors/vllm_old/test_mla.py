@@ -1,6 +1,7 @@
 """MLA has no CPU kernel in these releases. So vLLM's own scheduler drives both halves, block for block."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvhal.connectors import vllm as package
+from kvhal.hal.errors import DeviceError
 from tests.connectors.vllm_ascend import models
 from tests.connectors.vllm_models.records import records_of
 from tests.connectors.vllm_old.engine import BLOCKS, HOLDS_HITS, RELEASE, engine_config, with_tokenizer
@@ -57,13 +59,17 @@ class Rig:
             config, planned, StructuredOutputManager(config), *[BLOCK] * (not HOLDS_HITS)
         )
 
-    def serve(self, name, prompt):
+    def serve(self, name, prompt, media=False):
         """Returns the tokens that were not computed."""
         fields = {"request_id": name, "prompt_token_ids": prompt, "pooling_params": None}
         fields |= {"eos_token_id": None} if HOLDS_HITS else {}
         if RELEASE < (0, 11):
             fields |= dict.fromkeys(["multi_modal_inputs", "multi_modal_hashes", "multi_modal_placeholders"])
-        self.scheduler.add_request(Request(**fields, sampling_params=SamplingParams(max_tokens=1)))
+        request = Request(**fields, sampling_params=SamplingParams(max_tokens=1))
+        if media:
+            request.has_encoder_inputs = True
+            self.scheduler._try_schedule_encoder_inputs = lambda _, done, new, budget: ([], new, budget)
+        self.scheduler.add_request(request)
         for _ in range(10_000):
             step = self.scheduler.schedule()
             self.scheduler.update_from_output(step, self._execute(step))
@@ -112,3 +118,30 @@ def test_a_later_engine_restores_every_block(tmp_path, corrupt, restored):
     second = Rig(tmp_path)
     assert second.serve("second", prompt) == restored
     second.close()
+
+
+if HOLDS_HITS:
+
+    def test_a_request_with_media_bypasses_the_cache(tmp_path):
+        prompt, rig = random_prompt(1, 800), Rig(tmp_path)
+        hits = [rig.serve(str(at), prompt, media) for at, media in enumerate([True, False, False, True])]
+        assert hits == [0, 0, 768, 0]
+        rig.close()
+
+    def test_a_failed_copy_stops_the_engine_before_it_computes(tmp_path, monkeypatch):
+        prompt, rig = random_prompt(1, 800), Rig(tmp_path)
+        rig.serve("first", prompt)
+
+        def fail(event, _):
+            event.wait()
+            raise DeviceError("the copy failed")
+
+        monkeypatch.setattr("kvhal.engine.transfer.await_event", fail)
+        with pytest.raises(RuntimeError, match="its KV did not reach the device"):
+            rig.serve("second", prompt)
+        rig.close()
+
+    def test_a_release_that_reports_no_reset_is_named(tmp_path, caplog, monkeypatch):
+        monkeypatch.setattr(logging.getLogger("kvhal"), "propagate", True)
+        Rig(tmp_path).close()
+        assert "does not tell kvhal of a cache reset" in caplog.text

@@ -82,3 +82,12 @@ def test_a_later_engine_restores_through_a_small_pool_and_under_preemption(tmp_p
         assert [answer.tokens for answer in run.answers] == alone
         assert run.counts["preempted"]
         assert sum(run.restored.values()) >= 4 * CHUNK
+
+
+def test_hits_that_do_not_fit_on_the_device_together_take_turns(tmp_path, llama):
+    prompts = [new_prompt(6 * CHUNK + 250), new_prompt(5 * CHUNK + 250)]
+    with start(tmp_path, llama, 32) as engine:
+        for prompt in prompts:
+            engine.run(prompt, max_tokens=1)
+        engine.wipe_device()
+        assert engine.run(*prompts, max_tokens=1).restored == {"memory": 11 * CHUNK}

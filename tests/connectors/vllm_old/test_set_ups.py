@@ -4,6 +4,7 @@ from functools import reduce
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvhal.connectors.vllm import KVHalConnector, legacy_views
@@ -21,6 +22,7 @@ def build(config, role=KVConnectorRole.SCHEDULER):
     [
         ("cache_config.sliding_window", 512, "only models with full attention or MLA"),
         ("model_config.attention_chunk_size", 512, "only models with full attention or MLA"),
+        ("model_config.hf_text_config.layer_types", ["sliding_attention"], "only models with full attention"),
         ("speculative_config", SimpleNamespace(method="eagle"), "a draft model's KV; leave out"),
         ("kv_events_config", SimpleNamespace(enable_kv_cache_events=True), "leave out --kv-events-config"),
         ("model_config.enable_sleep_mode", True, "leave out --enable-sleep-mode"),
@@ -41,6 +43,18 @@ if HOLDS_HITS:
         config = engine_config(llama, {"server": "/run/none.sock", "transfer_mode": "server"})
         with pytest.raises(SetupError, match="set transfer_mode to worker"):
             build(config)
+
+    def test_a_model_with_an_indexer_is_refused(llama):
+        config = engine_config(llama, {})
+        config.model_config.hf_text_config.index_topk = 2048
+        with pytest.raises(SetupError, match="indexer cache to a connector; use vLLM 0.18"):
+            build(config)
+
+    def test_another_connector_may_not_run_beside(llama):
+        config, outer = engine_config(llama, {}), engine_config(llama, {})
+        outer.kv_transfer_config.kv_connector = "MultiConnector"
+        with set_current_vllm_config(outer), pytest.raises(SetupError, match="use KVHalConnector alone"):
+            build(config, KVConnectorRole.WORKER)
 
     def test_a_rank_on_another_host_is_refused(llama):
         with pytest.raises(SetupError, match=r"rank 0 cannot be reached .* on one host"):
