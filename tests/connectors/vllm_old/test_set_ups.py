@@ -47,7 +47,7 @@ if HOLDS_HITS:
     def test_a_model_with_an_indexer_is_refused(llama):
         config = engine_config(llama, {})
         config.model_config.hf_text_config.index_topk = 2048
-        with pytest.raises(SetupError, match="indexer cache to a connector; use vLLM 0.18"):
+        with pytest.raises(SetupError, match=r"indexer cache to a connector; use vLLM 0\.18"):
             build(config)
 
     def test_another_connector_may_not_run_beside(llama):
