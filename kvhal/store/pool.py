@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from kvhal.format.space import KeySpace
 from kvhal.store.allocator import Allocator
 from kvhal.store.index import Index
-from kvhal.store.interface import MEMORY, OnChange
+from kvhal.store.interface import MEMORY, MOST_RECORDS, OnChange
 from kvhal.tiers.tier import Recency
 
 # So many holes are tried as the start of a range to clear.
@@ -33,6 +33,8 @@ class Slot:
     row: int
     offset: int
     size_bytes: int
+    recency: Recency
+    """Of the use that pinned it first."""
     published: bool
     """Whether it is in the index. Otherwise only its holders know it, and it is freed with their last pin."""
     pins: int = 1
@@ -93,12 +95,13 @@ class Pool:
             if self._allocator.free_bytes >= record.size_bytes:
                 if not self._compact(record.size_bytes):
                     return "busy"
-            elif (victim := self.index.next_victim(self._pinned)) is None:
+                continue
+            victim = self.index.next_victim(self._pinned)
+            if victim is None or (spare_own and self._later_chunk_is_pinned(record.recency, victim)):
                 return "busy"
-            elif spare_own and record.recency.builds_on(self.index.ranks[victim]):
+            if spare_own and record.recency.builds_on(self.index.ranks[victim]):
                 return "full"
-            else:
-                self._evict(victim)
+            self._evict(victim)
         return self._pin_row(record, row, published=False)
 
     def publish(self, slot: Slot, rank: int) -> None:
@@ -133,10 +136,20 @@ class Pool:
         return len(rows)
 
     def _pin_row(self, record: Record, row: int, *, published: bool) -> Slot:
-        slot = Slot(record.key, row, self._allocator.offsets[row], record.size_bytes, published)
+        offset = self._allocator.offsets[row]
+        slot = Slot(record.key, row, offset, record.size_bytes, record.recency, published)
         self._pinned[row] = slot
         self.pinned_bytes += slot.size_bytes
         return slot
+
+    def _later_chunk_is_pinned(self, recency: Recency, victim: int) -> bool:
+        """Whether another shard of this prompt is ahead, and its record would be the victim but for a pin."""
+        victim_rank = self.index.ranks[victim]
+        if victim_rank < recency.stamp_ns - MOST_RECORDS:  # The victim is of an older prompt.
+            return False
+        later = min(recency.rank, victim_rank)
+        pins = (slot.recency for slot in self._pinned.values())
+        return any(pin.stamp_ns == recency.stamp_ns and pin.rank < later for pin in pins)
 
     def _evict(self, row: int) -> None:
         self._count_eviction(self.index.keys[row])

@@ -131,3 +131,21 @@ def test_two_sizes_that_take_turns_keep_the_pool_nearly_full_of_the_newest():
         kept = sum(size for key, size in newest if pool.index.row_of(key) is not None)
     assert pool.used_bytes > 3800
     assert kept > 0.95 * sum(size for _, size in newest)
+
+
+@pytest.mark.parametrize("wanted_chunk", [0, 2])
+def test_a_shard_waits_for_the_slot_of_one_that_is_ahead_rather_than_break_the_common_start(wanted_chunk):
+    def chunk(shard, number):
+        return Record(shard + bytes([number]), 8, Recency(10**9, number), None)
+
+    pool, slots = Pool(memoryview(bytearray(24))), []
+    pool.lock.acquire()
+    for ahead in (chunk(b"a", 0), chunk(b"a", 1), chunk(b"a", 5)):
+        slots.append(pool.allocate(ahead, spare_own=True))
+        pool.publish(slots[-1], ahead.recency.rank)
+    pool.unpin(slots[:2])
+    assert pool.allocate(chunk(b"b", wanted_chunk), spare_own=True) == "busy"
+    assert pool.allocate(chunk(b"b", 5), spare_own=True) == "full"
+    pool.unpin(slots[2:])
+    assert pool.allocate(chunk(b"b", wanted_chunk), spare_own=True).offset == slots[2].offset
+    assert list(pool.index) == [b"a\0", b"a\1"]
