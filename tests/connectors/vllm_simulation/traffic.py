@@ -58,6 +58,8 @@ def run_traffic(engine, folder, seed, steps):
             engine.abort(chance.choice(list(live)))
         if chance.random() < 0.02:
             damage_a_record(folder, chance)
+        if chance.random() < 0.005:  # Without this, few hits are from disk and fewer meet the damage.
+            engine.store.clear_memory(lambda key: True)
         if chance.random() < (0.04 if loading else 0.005) and engine.copies_may_fail:
             chance.choice(engine.ranks).device.faults.failing_work = 1
         engine.step()
@@ -82,6 +84,6 @@ def require_sound_traffic(engine, folder, seed, also_meets=()):
         if not (unmet := [name for name in wanted if not engine.counts[name]]):
             break
         run_traffic(engine, folder, extra_seed, 500)
-    assert unmet == []
+    assert unmet == [], f"the traffic never met {unmet}"
     engine.assert_nothing_leaked()
     print({name: count for name, count in engine.counts.items() if "pool" not in name})
