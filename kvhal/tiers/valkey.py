@@ -38,9 +38,9 @@ HASH_SLOTS = 16384
 _NAMES_PER_SCAN = 1000
 _KEYS_PER_BATCH = 256
 # Each refused write has sent its record in vain, so it evicts for the next few too: this share of a sample.
-_VICTIM_SHARE = 16
+# If it is refused again, evicting may not help at all, so its further tries take only what it needs.
+_VICTIM_SHARES = (1 / 16, 0, 0)
 _SCANS_PER_SAMPLE = 3
-_EVICTIONS_PER_WRITE = 3
 # Short, so that an attempt made while the server was away does not delay the next.
 _CONNECT_MS = 2000
 _IN_A_CLUSTER = "the server is part of a Cluster; add +cluster to the scheme"
@@ -133,10 +133,11 @@ class ValkeyTier(Tier):
         contents = [b"%d" % len(record), *parts_of(record)]
         values = dict(zip(names_of(key, len(record)), contents, strict=True))
         with self._connection() as client:
-            for evictions_left in reversed(range(_EVICTIONS_PER_WRITE + 1)):
-                written = self._set(client, values, [(key, recency)])
-                if written or not (evictions_left and self._evict(client, key, len(record), recency)):
+            written = self._set(client, values, [(key, recency)])
+            for share in _VICTIM_SHARES:
+                if written or not self._evict(client, key, len(record), recency, share):
                     break
+                written = self._set(client, values, [(key, recency)])
         if not written and not self._full:
             log.warning("%s is full, so saves to it are dropped until it has room", self._url)
         self._full = not written
@@ -196,7 +197,7 @@ class ValkeyTier(Tier):
             return False
         return True
 
-    def _evict(self, client: Any, key: bytes, size_bytes: int, recency: Recency) -> bool:
+    def _evict(self, client: Any, key: bytes, size_bytes: int, recency: Recency, share: float) -> bool:
         """Delete the lowest ranks in a sample of the key's server. False if that would not make room."""
         route = [self._glide.SlotIdRoute(self._glide.SlotType.PRIMARY, hash_slot(key))] * self._cluster
         owner, names = self._owner(key), []
@@ -215,7 +216,7 @@ class ValkeyTier(Tier):
         self._clock.observe(max(ranks))
         adjusted, victims, freed_bytes = self._clock.adjust(recency), dict[bytes, set[bytes]](), 0
         for rank, victim, size in sorted(zip(ranks, keys, _sizes(client, keys), strict=True)):
-            enough = freed_bytes >= size_bytes and len(victims) >= len(keys) // _VICTIM_SHARE
+            enough = freed_bytes >= size_bytes and len(victims) >= int(len(keys) * share)
             if enough or adjusted.builds_on(rank):
                 break
             victims[victim] = {*sample[victim], *names_of(victim, size or 0), _rank_name(victim)}
