@@ -191,7 +191,7 @@ class SidecarClient(Store):
 
     def _ping_message(self) -> p.Ping:
         reported, self._reported = self._reported, self.stats.snapshot()
-        return p.Ping(dict(self._reported - reported))
+        return p.Ping.of(self._reported - reported)
 
     # The methods below run on the pinging thread.
 

@@ -4,24 +4,26 @@ A connection opens with `Hello`. Each later request gets one reply, in order, un
 A request that is malformed or out of turn gets `Refusal`, and the connection ends.
 """
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from msgspec import Meta
 
-from kvhal.admin.messages import Clear, Cleared, Name, Survey, Surveyed, Working
+from kvhal.admin.messages import LONGEST_NAME, Clear, Cleared, Name, Survey, Surveyed, Working
 from kvhal.admin.messages import Message as Message
 from kvhal.format.record import KEY_BYTES
 from kvhal.format.space import Size
-from kvhal.store.interface import Batch, Count, Failure
+from kvhal.store.interface import MOST_COUNT, Batch, Count, Failure
 
 VERSION = 2
 MOST_CONNECTIONS = 512
 MOST_KEYS = 4096
 """The limit on the keys in one `Locate` or `Changes`."""
 MOST_SHARES = 64
+_MOST_FIGURES = 256
 
 Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
-Figures = Annotated[dict[Name, Count], Meta(max_length=256)]
+Figures = Annotated[dict[Name, Count], Meta(max_length=_MOST_FIGURES)]
 
 
 # Every version keeps these three readable by every other, so that each side can name the one to upgrade.
@@ -64,6 +66,16 @@ def version_mismatch(client: int, sidecar: int) -> str:
 class Ping(Message):
     figures: Figures
     """How far the engine's counters have risen since its last ping."""
+
+    @classmethod
+    def of(cls, figures: Mapping[str, int]) -> "Ping":
+        """With those that fit. Labels and counts come from replies, and a bad one must not end the pings."""
+        fitting = [
+            (name, count)
+            for name, count in figures.items()
+            if len(name) <= LONGEST_NAME and count <= MOST_COUNT
+        ]
+        return cls(dict(fitting[:_MOST_FIGURES]))
 
 
 class Flush(Message):

@@ -18,7 +18,8 @@ WAIT_S = 0.05
 """The longest that a read or a write waits before it gives an empty lease."""
 
 Failure = Literal["missing", "corrupt", "timeout", "tier_error", "no_room"]
-Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+MOST_COUNT = (1 << 63) - 1
+Count = Annotated[int, Meta(ge=0, le=MOST_COUNT)]
 ChunkHash = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Locate = Callable[[Sequence[bytes]], Sequence[str | None]]
 """Gives, for each key, the nearest tier that holds it."""

@@ -101,6 +101,19 @@ def test_the_replies_that_those_differ_from_are_hits(replies):
     assert replies.run(stream_of([WELCOME, *whole]))[3:5] == (len(PROMPT),) * 2
 
 
+@pytest.mark.parametrize(
+    "risen",
+    [
+        {"restored_tokens." + "x" * 300: 1},
+        {"stored_bytes": 1 << 64},
+        {f"restored_tokens.{n}": 1 for n in range(300)},
+    ],
+)
+def test_counters_that_a_reply_gave_rise_to_cannot_spoil_a_ping(risen):
+    ping = p.Ping.of({"stored_tokens": 16, **risen})
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(ping), type=p.Request).figures["stored_tokens"] == 16
+
+
 def test_the_request_seeds_draw_every_reply(requests):
     kinds = {type(reply) for seed in requests.seeds() for reply in requests.run(seed)}
     assert kinds >= set(get_args(p.Reply)) - {p.Working}
