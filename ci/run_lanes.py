@@ -34,6 +34,7 @@ class Lane:
     runner: list[str] | None = None
     quick: bool = False
     by_name: bool = False
+    alone: bool = False
     needs_cpu_torch: bool = False
 
 
@@ -143,11 +144,13 @@ def main() -> int:
     if arguments.matrix:
         print(json.dumps([{"lane": lane.name, "runner": lane.runner or [HOSTED_RUNNER]} for lane in chosen]))
         return 0
-    jobs = max(1, min(arguments.jobs, len(chosen)))
+    together, alone = [lane for lane in chosen if not lane.alone], [lane for lane in chosen if lane.alone]
+    jobs = max(1, min(arguments.jobs, len(together)))
     with ThreadPoolExecutor(jobs) as pool:
-        outcomes = list(pool.map(lambda lane: report_lane(lane, extra, live=jobs == 1), chosen))
+        outcomes = list(pool.map(lambda lane: report_lane(lane, extra, live=jobs == 1), together))
+    outcomes += [report_lane(lane, extra, live=True) for lane in alone]
     print()
-    for lane, outcome in zip(chosen, outcomes, strict=True):
+    for lane, outcome in zip(together + alone, outcomes, strict=True):
         print(f"{lane.name:18}{outcome.word:8}{outcome.seconds:5.0f} s", *outcome.summaries, sep="\n    ")
     return 0 if all(outcome.passed for outcome in outcomes) else 1
 

@@ -57,6 +57,8 @@ def ci_test(tmp_path):
         {"name": "bad", "run": ["python -c 'exit(\"1 failed\")'", "python -c pass"]},
         {"name": "unset", "env": "core", "run": ["python -c pass"]},
         {"name": "rare", "by_name": True, "run": ["python -c pass"]},
+        {"name": "timed", "by_name": True, "alone": True, "run": ["python -c pass"]},
+        {"name": "slow", "by_name": True, "run": ["python -c 'import time; time.sleep(0.5)'"]},
         {"name": "device", "runner": ["self-hosted", "x"], "run": ["python -c pass"]},
     ]
     (tmp_path / "ci/lanes.json").write_text(json.dumps([{**facts, **lane} for lane in lanes]))
@@ -84,7 +86,14 @@ def test_a_run_ends_with_each_summary_and_fails_if_any_lane_does(ci_test, jobs):
 def test_lanes_by_name(ci_test):
     shown = ci_test("good", "rare", "device", status=0)
     assert ("rare passed" in shown, "bad" in shown) == (True, False)
-    assert "no lane goof; use good, bad, unset, rare, device or quick" in ci_test("goof", status=2)
+    assert "no lane goof; use good, bad, unset, rare, timed, slow, device or quick" in ci_test(
+        "goof", status=2
+    )
+
+
+def test_a_lane_that_runs_alone_starts_when_the_others_have_ended(ci_test):
+    shown = ci_test("timed", "slow", "--jobs", "2", status=0)
+    assert shown.index("=== slow passed") < shown.index("=== timed:")
 
 
 def test_the_workflow_gets_hardware_lanes_only_by_name(ci_test):
