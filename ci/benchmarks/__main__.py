@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import chats, hits, no_reuse, options, step_cost
-from benchmarks.row import Row, UnprovenError
+from benchmarks import chats, data_path, hits, no_reuse, options, step_cost
+from benchmarks.row import NO_TARGET, Row, UnprovenError
 from benchmarks.servers import Rig
 from kvhal.bench.plot import Panel, draw
 from kvhal.errors import SetupError
@@ -35,7 +35,8 @@ def main() -> int:
         "no-reuse-small": no_reuse.rows_of_a_small_model,
         "chats": chats.rows,
         "step": step_cost.rows,
-        "local": _local_rows,
+        **{f"local:{part}": partial(_local_rows, part) for part in options.SUBPARTS["local"]},
+        **{f"data-path:{part}": partial(data_path.rows, part) for part in options.SUBPARTS["data-path"]},
     }
     parts |= {name: measure for name, measure in others.items() if name in arguments.parts}
     rows, failures = [], []
@@ -54,8 +55,8 @@ def main() -> int:
     return 1 if failures else 0
 
 
-def _local_rows(_rig: Rig) -> list[Row]:
-    return import_module("benchmarks.local_rows").rows()
+def _local_rows(part: str, _rig: Rig) -> list[Row]:
+    return import_module("benchmarks.local_rows").rows(part)
 
 
 def _write(out: Path, rows: list[Row], failures: list[str]) -> None:
@@ -72,7 +73,8 @@ def _write(out: Path, rows: list[Row], failures: list[str]) -> None:
             f"{name}: {spread:{',.0f' if abs(spread.median) >= 100 else '.3g'}} {row.unit}".rstrip()
             for name, spread in row.figures.items()
         )
-        lines.append(f"| {row.measure} | {figures} | {row.result} | {row.target} | {VERDICTS[row.met]} |")
+        verdict = "" if row.target == NO_TARGET else VERDICTS[row.met]
+        lines.append(f"| {row.measure} | {figures} | {row.result} | {row.target} | {verdict} |")
     lines += [f"\nFAILED: {failure}" for failure in failures]
     (out / "table.md").write_text("\n".join(lines) + "\n")
     report = {"machine": machine, "rows": rows, "failures": failures}

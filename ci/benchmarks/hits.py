@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
 from benchmarks.models import SMOLLM2, text
@@ -36,12 +37,12 @@ MODEL = SMOLLM2
 HIT_TOKENS = 4096
 HEAT_ROUNDS, ROUNDS = 4, 30
 LMCACHE_DISK, LMCACHE_VALKEY = "fs_native", "resp"
-# The measure, kvhal's contender, LMCache's, and how many times less time kvhal should take.
+# The measure, kvhal's contender, LMCache's, and the most that kvhal may take of its time.
 TARGETS = (
-    ("Hit from memory", "kvhal memory", "LMCache memory", 5),
-    ("Hit from memory, through the sidecar", "kvhal sidecar", "LMCache memory", 4),
-    ("Hit from disk, page cache warm", "kvhal disk", "LMCache disk", 3),
-    ("Hit from Valkey", "kvhal valkey", "LMCache valkey", 2),
+    ("Hit from memory", "kvhal memory", "LMCache memory", "1/6"),
+    ("Hit from memory, through the sidecar", "kvhal sidecar", "LMCache memory", "1/4"),
+    ("Hit from disk, page cache warm", "kvhal disk", "LMCache disk", "1/3"),
+    ("Hit from Valkey", "kvhal valkey", "LMCache valkey", "0.45"),
 )
 
 Prompt = list[int]
@@ -66,7 +67,7 @@ def rows(tiers: Sequence[str], rig: Rig) -> list[Row]:
     finalists = _with_best_modes(contenders, prompts, answers, rig)
     copy_ms = race(list(finalists.values()), ROUNDS, prompts, answers, rig)
     found = []
-    for measure, ours, theirs, factor in TARGETS:
+    for measure, ours, theirs, most in TARGETS:
         if ours in finalists and finalists[ours].tier in tiers:
             peer = finalists[theirs]
             pair = {"kvhal": finalists[ours], f"LMCache, {peer.lmcache.mode}": peer}
@@ -79,8 +80,8 @@ def rows(tiers: Sequence[str], rig: Rig) -> list[Row]:
                     unit="ms",
                     figures=figures | {"one memcpy": Spread.of(copy_ms)},
                     result=f"{ratio:.2f} of LMCache's; in all {whole} ms",
-                    target=f"≤ 1/{factor} of LMCache's",
-                    met=ratio <= 1 / factor,
+                    target=f"≤ {most} of LMCache's",
+                    met=ratio <= Fraction(most),
                 )
             )
     return found

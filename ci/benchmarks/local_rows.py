@@ -1,6 +1,4 @@
-"""The rows that need no vLLM server. `python -m benchmarks.local_rows [PART ...]` prints them alone."""
-
-import sys
+"""The rows on kernels, tiers and scale, which need no vLLM server."""
 
 from benchmarks import local_rows_kernels, local_rows_scale, local_rows_tiers
 from benchmarks.row import Row
@@ -19,13 +17,6 @@ PARTS = {
 }
 
 
-def rows(*parts: str) -> list[Row]:
+def rows(part: str) -> list[Row]:
     with torch_threads(1):
-        return [row for part in parts or PARTS for row in PARTS[part]()]
-
-
-if __name__ == "__main__":
-    for row in rows(*sys.argv[1:]):
-        print(f"{row.measure}: {row.result} (target: {row.target}; met: {row.met})")
-        for name, spread in row.figures.items():
-            print(f"    {name}: {spread:.3g} {row.unit}")
+        return PARTS[part]()

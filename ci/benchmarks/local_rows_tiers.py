@@ -30,12 +30,12 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 def disk() -> list[Row]:
     with scratch_folder() as folder:
-        return _rows("Disk", _measure(Settings(disk_path=(Path(folder),), disk_direct=True)), 0.85)
+        return _rows("Disk", _measure(Settings(disk_path=(Path(folder),), disk_direct=True)), 0.9)
 
 
 def valkey() -> list[Row]:
     with STORES["Valkey"](maxmemory="4gb", maxmemory_policy="allkeys-lru") as store:
-        return _rows("Valkey", _measure(Settings(remote_url=RemoteUrl(store.url))), 0.7)
+        return _rows("Valkey", _measure(Settings(remote_url=RemoteUrl(store.url))), 0.8)
 
 
 def mooncake() -> list[Row]:

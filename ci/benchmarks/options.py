@@ -1,10 +1,22 @@
 """The command line of ci/bench. It needs only the standard library."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 HITS = ("memory", "disk", "valkey")
-PARTS = (*HITS, "no-reuse", "no-reuse-small", "chats", "step", "local")
+PARTS = (*HITS, "no-reuse", "no-reuse-small", "chats", "step", "local", "data-path")
+SUBPARTS = {
+    "local": (
+        *("kernels", "accelerator", "disk", "valkey", "mooncake"),
+        *("keys", "long-prompt", "full-memory", "full-disk"),
+    ),
+    "data-path": (
+        *(f"{measure}-{work}" for measure in ("records", "lock") for work in ("disk", "valkey", "store")),
+        *("flush", "latency", "engines-memory", "engines-disk"),
+    ),
+}
+"""`local:keys` names one alone."""
 
 
 def parse() -> argparse.Namespace:
@@ -13,13 +25,21 @@ def parse() -> argparse.Namespace:
         description="Measures the table of docs/performance.md. Run it on an idle machine.",
         epilog="It exits with 1 if a hit is not proven or a server fails. A missed target is only reported.",
     )
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
+    within = "; ".join(f"{part}:{{{', '.join(names)}}}" for part, names in SUBPARTS.items())
+    choices = f"{', '.join(PARTS)}; or one of {within}"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{choices} (default: all)")
     parser.add_argument(
         "--out", type=Path, help="the folder for the table, JSON, plot and logs (build/bench)"
     )
     arguments = parser.parse_args()
-    if unknown := [part for part in arguments.parts if part not in PARTS]:
-        parser.error(f"there is no part {unknown[0]!r}; use {', '.join(PARTS)}")
-    arguments.parts = arguments.parts or PARTS
+    known, asked = _expanded(PARTS), _expanded(arguments.parts or PARTS)
+    if unknown := [part for part in asked if part not in known]:
+        parser.error(f"there is no part {unknown[0]!r}; use {choices}")
+    arguments.parts = [part for part in known if part in asked]
     arguments.out = (arguments.out or Path(__file__).parents[2] / "build" / "bench").absolute()
     return arguments
+
+
+def _expanded(parts: Sequence[str]) -> list[str]:
+    """With its sub-parts in place of each part that has any."""
+    return [name for part in parts for name in [f"{part}:{sub}" for sub in SUBPARTS.get(part, ())] or [part]]

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from kvhal.bench.timing import Spread
 
+NO_TARGET = "none"
+
 
 class Row(Struct, kw_only=True):
     measure: str
@@ -14,7 +16,7 @@ class Row(Struct, kw_only=True):
     """What is held against the target, such as "0.12 of LMCache's"; or why nothing was measured."""
     target: str
     met: bool | None
-    """Worked out from the figures. None if this machine cannot measure the row."""
+    """Worked out from the figures. None if this machine cannot measure the row, or it has no target."""
 
 
 class UnprovenError(Exception):

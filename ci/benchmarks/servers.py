@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -130,6 +130,12 @@ class Rig(contextlib.ExitStack):
         self._ports: set[int] = set()
         self.callback(self._stop)
 
+    @contextlib.contextmanager
+    def nested(self) -> Iterator["Rig"]:
+        """Another, whose servers and files go sooner."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder, Rig(Path(folder), self.logs) as rig:
+            yield rig
+
     def engine(
         self,
         name: str,
@@ -181,15 +187,27 @@ class Rig(contextlib.ExitStack):
             Path(self.enter_context(tempfile.TemporaryDirectory())) / "socket", self._free_port()
         )
         command = [_program("kvhal"), "serve", "--server", sidecar.socket, "--http-port", sidecar.http_port]
-        self._start("sidecar", [*command, *flags], {})
+        self._start(f"sidecar-{len(self._processes)}", [*command, *flags], {})
         self.await_port(sidecar.http_port, "/metrics")
         return sidecar
 
     def valkey(self, name: str) -> int:
         port, program = self._free_port(), shutil.which("valkey-server") or "redis-server"
         command = [program, "--bind", HOST, "--port", port, "--save", "", "--dir", self.folder]
+        command += ["--maxmemory", "4gb", "--maxmemory-policy", "allkeys-lru"]
         self._start(name, command, {})
         self.until(lambda: "Ready to accept" in self._log(name).read_text(), "Valkey")
+        return port
+
+    def delaying_proxy(self, server_port: int, delay_s: float) -> int:
+        def listens() -> bool:
+            with contextlib.suppress(OSError), socket.create_connection((HOST, port)):
+                return True
+            return False
+
+        port, script = self._free_port(), Path(__file__).with_name("delaying_proxy.py")
+        self._start(f"proxy-{delay_s}", [sys.executable, script, port, server_port, delay_s], {})
+        self.until(listens, "the proxy")
         return port
 
     def await_port(self, port: int, path: str) -> None:
@@ -198,7 +216,7 @@ class Rig(contextlib.ExitStack):
                 return call(port, "GET", path) is not None
             return False
 
-        self.until(answers, f"a server on port {port}", pause_s=0.5)
+        self.until(answers, f"a server on port {port}", pause_s=0.2)
 
     def until(self, check: Callable[[], Found], what: str, pause_s: float = 0.05) -> Found:
         deadline = time.monotonic() + PATIENCE_S
