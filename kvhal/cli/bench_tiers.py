@@ -1,7 +1,6 @@
 """`kvhal bench tiers`."""
 
 import argparse
-import dataclasses
 import signal
 import sys
 
@@ -11,8 +10,8 @@ from kvhal.bench.plot import Panel
 from kvhal.bench.tiers import LAYOUT, Report, measure_tiers
 from kvhal.bench.timing import Spread
 from kvhal.cli.bench import count, size
+from kvhal.cli.target import settings_with_flags
 from kvhal.cli.terminal import View
-from kvhal.config import load_settings
 from kvhal.hal import open_device
 
 
@@ -39,12 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(arguments: argparse.Namespace) -> Report:
-    flags = {key: getattr(arguments, key) for key in ("disk_path", "remote_url", "platform")}
-    settings = load_settings({key: value for key, value in flags.items() if value is not None}, "the flags")
-    if arguments.disk_path is None and arguments.remote_url is not None:
-        settings = dataclasses.replace(settings, disk_path=())
-    if arguments.remote_url is None and arguments.disk_path is not None:
-        settings = dataclasses.replace(settings, remote_url=None)
+    settings = settings_with_flags(arguments, "disk_path", "remote_url", "platform")
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that its records are removed.
     try:
         return measure_tiers(

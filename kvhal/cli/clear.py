@@ -7,9 +7,8 @@ from typing import get_args
 
 from kvhal.admin.messages import Level, Surveyed, TierCleared, TierState, sendable
 from kvhal.admin.namespaces import of_model
-from kvhal.cli.target import SIDECAR
+from kvhal.cli.target import SIDECAR, add_common_arguments, open_target, settings_from
 from kvhal.cli.terminal import View, count_of, open_console, plain, print_report, table
-from kvhal.cli.tier_commands import add_common_arguments, open_target, settings_from
 from kvhal.errors import SetupError
 from kvhal.format.space import LONGEST_NAME
 

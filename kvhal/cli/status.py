@@ -14,9 +14,8 @@ from rich.padding import Padding
 
 from kvhal.admin.diagnostics import diagnose, hit_rates
 from kvhal.admin.messages import Namespace, Surveyed, TierState
-from kvhal.cli.target import SIDECAR, Target
+from kvhal.cli.target import SIDECAR, Target, add_common_arguments, open_target, settings_from
 from kvhal.cli.terminal import View, count_of, open_console, plain, print_report, render, table
-from kvhal.cli.tier_commands import add_common_arguments, open_target, settings_from
 from kvhal.config import values
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError

@@ -1,23 +1,76 @@
-"""What an operator's command works on: a sidecar or, where none answers, the tiers in the settings."""
+"""What `kvhal status` and `kvhal clear` work on: a sidecar or, where none answers, the settings' tiers."""
 
+import argparse
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from kvhal.admin import messages as c
 from kvhal.admin.tiers import TierAdmin
-from kvhal.config import Settings
+from kvhal.cli.terminal import JSON_HELP, count_of, open_console, plain
+from kvhal.config import Settings, load_settings
+from kvhal.errors import SetupError
+from kvhal.format.record import VERSION
 from kvhal.sidecar.connection import Connection, VersionError
 from kvhal.sidecar.wire import ProtocolError
 from kvhal.tiers.registry import configured_tiers
 from kvhal.tiers.tier import Tier
 
-Request = TypeVar("Request", c.Survey, c.Clear)
 Reply = TypeVar("Reply", c.Surveyed, c.Cleared)
 
 SIDECAR = "sidecar"
+_PLACES = {
+    "server": "a sidecar's socket",
+    "disk_path": "a disk tier's folder",
+    "remote_url": "a remote store",
+}
+# disk_size goes with the places, as it may be another folder's.
+_NO_PLACES: dict[str, Any] = {"server": None, "disk_path": (), "disk_size": None, "remote_url": None}
+_OWN_FOLDER = f"kvhal-v{VERSION}"
+_PLAIN_PROGRESS_S = 5.0
 # The sidecar reports on a request that is under way several times a second.
 _LEAST_WAIT_S = 2.0
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    places = parser.add_argument_group(
+        "what to work on", "Any of these replaces all three settings, so that only what is named is touched."
+    )
+    for key, meaning in _PLACES.items():
+        places.add_argument(f"--{key.replace('_', '-')}", help=meaning)
+    parser.add_argument("--timeout", help="the longest wait on a tier that makes no progress, such as 10s")
+    parser.add_argument("--json", action="store_true", help=JSON_HELP)
+
+
+def settings_with_flags(arguments: argparse.Namespace, *keys: str) -> Settings:
+    """The flags for these `keys` win over the settings. A flag that names one place replaces all places."""
+    given = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    unnamed = {key: off for key, off in _NO_PLACES.items() if key not in given}
+    settings = load_settings(given, "the flags")
+    return dataclasses.replace(settings, **unnamed) if given.keys() & _PLACES else settings
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    named = {key: value for key in _PLACES if (value := getattr(arguments, key)) is not None}
+    if "server" in named and len(named) > 1:
+        raise SetupError("a sidecar knows its own tiers; give --server alone, or name the tiers without it")
+    if blank := [key for key, value in named.items() if not value.strip()]:
+        raise SetupError(f"--{blank[0].replace('_', '-')} is empty; name {_PLACES[blank[0]]}")
+    settings = settings_with_flags(arguments, *_PLACES, "timeout")
+    if not settings.shares_entries:
+        raise SetupError(
+            "the settings name no sidecar, folder or store; give --server, --disk-path or --remote-url. An "
+            "engine with none of these keeps its records in its own memory, where no command can reach them: "
+            "read its /metrics, and restart it to empty it"
+        )
+    for folder in settings.disk_path:
+        # It would look empty, and a clear would succeed with nothing deleted.
+        if folder.name == _OWN_FOLDER and not os.path.exists(folder / _OWN_FOLDER):
+            raise SetupError(f"{folder} is kvhal's own subfolder; name the disk_path, {folder.parent}")
+    return settings
 
 
 class Target:
@@ -45,10 +98,7 @@ class Target:
             tier.close()
 
     def _ask(
-        self,
-        request: Request,
-        expected: type[Reply],
-        do_here: Callable[[TierAdmin, Request, c.OnProgress], Reply],
+        self, request: c.Message, expected: type[Reply], do_here: Callable[..., Reply]
     ) -> tuple[Reply, str | None]:
         problem = None
         if self._settings.server is not None:
@@ -69,6 +119,29 @@ class Target:
         if not isinstance(reply, expected):
             raise ProtocolError(f"an unexpected {type(reply).__name__}")
         return reply
+
+
+@contextlib.contextmanager
+def open_target(settings: Settings) -> Iterator[Target]:
+    """Progress goes to standard error: one rewritten line on a terminal, else a line every few seconds."""
+    console, said_at = open_console(stderr=True), time.monotonic()
+    spinner = console.status("")
+
+    def show(working: c.Working) -> None:
+        nonlocal said_at
+        text = plain(f"{working.step.capitalize()}: {count_of(working.records, 'record')}")
+        if console.is_terminal:
+            spinner.update(text)
+            spinner.start()
+        elif time.monotonic() - said_at >= _PLAIN_PROGRESS_S:
+            said_at = time.monotonic()
+            console.print(text)
+
+    with contextlib.closing(Target(settings, show)) as target:
+        try:
+            yield target
+        finally:
+            spinner.stop()
 
 
 def _explain(error: OSError) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvhal.cli import tier_commands
+from kvhal.cli import target
 from kvhal.format.keys import Prompt
 from kvhal.tiers.disk import DiskTier
 from tests.cli.upkeep import (  # noqa: F401
@@ -193,7 +193,7 @@ def test_a_hung_tier_shows_progress_and_is_given_up(
     fill(disk_path=folder)
     if through_sidecar:
         open_sidecar(disk_path=folder, timeout="600ms")
-    monkeypatch.setattr(tier_commands, "_PLAIN_PROGRESS_S", 0)
+    monkeypatch.setattr(target, "_PLAIN_PROGRESS_S", 0)
     hang("head")
     place = ("--server", folder / "socket") if through_sidecar else ("--disk-path", folder, "--timeout=600ms")
     text = kvhal("status", *place, code=1)
