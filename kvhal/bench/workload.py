@@ -66,8 +66,11 @@ class PagedKv:
 
     def fill(self, stream: Stream) -> None:
         """Put noise in the blocks of `ids`, and zeros in the others."""
-        for tensor, paged, _ in self._contents():
-            stream.copy(tensor, paged)
+        for tensor, packed in zip(self.tensors, self._packed(), strict=True):
+            planes, blocks, run_bytes = tensor.shape
+            paged = torch.zeros(planes, blocks, run_bytes // 8, dtype=torch.int64)
+            paged[:, self.ids] = packed.view(len(self.ids), planes, -1).transpose(0, 1)
+            stream.copy(tensor, paged.view(torch.uint8))
             stream.synchronize(TIMEOUT_S)
 
     def clear(self, stream: Stream) -> None:
@@ -85,17 +88,13 @@ class PagedKv:
             state.update(staging[: len(piece)])
         return state.digest()
 
-    def _contents(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Each cache tensor, what `fill` puts in it, and the blocks of `ids` packed by chunk."""
+    def _packed(self) -> Iterator[torch.Tensor]:
+        """For each cache tensor, the noise in the blocks of `ids`: a row of 64-bit words for each chunk."""
         generator = torch.Generator().manual_seed(0)
         most_bytes = max(tensor.numel() for tensor in self.tensors) // 2
         noise = torch.empty(most_bytes // 8, dtype=torch.int64).random_(generator=generator)
         for number, tensor in enumerate(self.tensors):
-            packed = noise[: tensor.numel() // 16] + number
-            planes, blocks, run_bytes = tensor.shape
-            paged = torch.zeros(planes, blocks, run_bytes // 8, dtype=torch.int64)
-            paged[:, self.ids] = packed.view(len(self.ids), planes, -1).transpose(0, 1)
-            yield tensor, paged.view(torch.uint8), packed.view(torch.uint8).view(self.chunks, -1)
+            yield (noise[: tensor.numel() // 16] + number).view(self.chunks, -1)
 
 
 class Workload(PagedKv):
@@ -110,30 +109,18 @@ class Workload(PagedKv):
 
     def copies_correctly(self, copy: Callable[[], None], direction: Direction, stream: Stream) -> bool:
         """Fill the source, clear the target, copy, and compare every byte of both."""
-        for tensor, paged, slots, packed in self._expected():
-            if direction is Direction.TO_HOST:
-                slots.zero_()
-            else:
+        self.fill(stream)
+        filled = self.digest(stream)
+        self.host.tensor.zero_()
+        if direction is Direction.TO_DEVICE:
+            self.clear(stream)
+            for slots, packed in self._slot_contents():
                 slots.copy_(packed)
-                paged.zero_()
-            stream.copy(tensor, paged)
-            stream.synchronize(TIMEOUT_S)
         copy()
-        for tensor, paged, slots, packed in self._expected():
-            found = torch.empty_like(paged)
-            stream.copy(found, tensor)
-            stream.synchronize(TIMEOUT_S)
-            if not (_same(found, paged) and _same(slots, packed)):
-                return False
-        return True
+        return self.digest(stream) == filled and all(torch.equal(*pair) for pair in self._slot_contents())
 
-    def _expected(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Each cache tensor and its part of the slots, each followed by what it holds after either copy."""
-        sizes = [CHUNK_BLOCKS * tensor[:, 0].numel() for tensor in self.tensors]
-        parts = self.host.tensor.view(self.chunks, -1).split_with_sizes(sizes, dim=1)
-        for (tensor, paged, packed), slots in zip(self._contents(), parts, strict=True):
-            yield tensor, paged, slots, packed
-
-
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first.view(torch.int64), second.view(torch.int64))
+    def _slot_contents(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each cache tensor's part of the slots, and what that holds after either copy."""
+        sizes = [CHUNK_BLOCKS * tensor[:, 0].numel() // 8 for tensor in self.tensors]
+        parts = self.host.tensor.view(torch.int64).view(self.chunks, -1).split_with_sizes(sizes, dim=1)
+        return zip(parts, self._packed(), strict=True)
