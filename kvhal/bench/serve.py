@@ -3,14 +3,15 @@
 Each round is one run of `kvhal verify`, so a hit gets a figure only once it is proven.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from kvhal.admin.verify import verifier
-from kvhal.admin.verify.client import Client
 from kvhal.admin.verify.verdicts import Outcome
 from kvhal.bench.timing import Spread
+from kvhal.errors import SetupError
 
 
 class Result(Struct):
@@ -33,20 +34,15 @@ class Report(Struct):
     """A length with a round that proved no hit, or gave a wrong answer, has no result."""
 
 
-def measure_server(
-    writer: Client,
-    reader: Client,
-    *,
-    prefix_tokens: Sequence[int | None],
-    rounds: int,
-    may_reset: bool,
-    progress: Callable[[str], None],
-) -> Report:
-    """`reader` is `writer`, or a second server that shares a tier with it."""
-    report = Report(writer.model, rounds)
-    for prefix in prefix_tokens:
-        tokens = prefix and prefix + verifier.TAIL_TOKENS
-        runs = [verifier.Verifier(writer, reader, tokens, may_reset, 0, progress) for _ in range(1 + rounds)]
+def measure_server(template: verifier.Verifier, prefixes: Sequence[int], rounds: int) -> Report:
+    """Each round runs a copy of `template`. With no `prefixes`, the prompt has its default length."""
+    # Checked first, so that the shorter prompts are not measured in vain.
+    if max(prefixes, default=0) > (room := template.longest_tokens - 32):
+        raise SetupError(f"the model has room for a prefix of {max(room, 0)} tokens; lower --tokens")
+    report = Report(template.writer.model, rounds)
+    lengths: list[int | None] = [prefix + verifier.TAIL_TOKENS for prefix in dict.fromkeys(prefixes)]
+    for tokens in lengths or [None]:
+        runs = [dataclasses.replace(template, tokens=tokens) for _ in range(1 + rounds)]
         for run in runs:
             if failure := _why_unproven(run.run()):
                 report.failures.append(failure)

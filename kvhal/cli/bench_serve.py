@@ -2,7 +2,6 @@
 
 import argparse
 
-from rich.console import Console
 from rich.table import Table
 
 from kvhal.admin.verify.verifier import TAIL_TOKENS
@@ -14,7 +13,6 @@ from kvhal.cli.bench import count
 from kvhal.cli.terminal import View, flag
 from kvhal.config import values
 from kvhal.config.wording import one_line
-from kvhal.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,21 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(arguments: argparse.Namespace) -> Report:
-    clients = servers.connect(arguments)
-    prefixes = list(dict.fromkeys(arguments.tokens or ()))
-    for client in clients:
-        # Checked first, so that the shorter prompts are not measured in vain.
-        if client.longest_tokens and max(prefixes, default=0) > (room := client.longest_tokens - 32):
-            raise SetupError(f"the model has room for a prefix of {max(room, 0)} tokens; lower --tokens")
-    with Console(stderr=True).status("") as status:
-        return measure_server(
-            clients[0],
-            clients[-1],
-            prefix_tokens=prefixes or [None],
-            rounds=arguments.rounds,
-            may_reset=arguments.reset,
-            progress=status.update,
-        )
+    with servers.open_verifier(arguments) as verifier:
+        return measure_server(verifier, arguments.tokens or [], arguments.rounds)
 
 
 def view(report: Report) -> View:

@@ -1,9 +1,14 @@
-"""The arguments of the commands that send prompts to running vLLM servers."""
+"""What `kvhal verify` and `kvhal bench serve` share: their servers' arguments, and the `Verifier`."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
+
+from rich.console import Console
 
 from kvhal.admin.verify.client import KEY_VARIABLE, Client
+from kvhal.admin.verify.verifier import Verifier
 from kvhal.cli.terminal import flag
 from kvhal.config import values
 from kvhal.errors import SetupError
@@ -24,8 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser, first: str, second: str, rese
     )
 
 
-def connect(arguments: argparse.Namespace) -> list[Client]:
-    """One client or two, each with its model chosen."""
+@contextlib.contextmanager
+def open_verifier(
+    arguments: argparse.Namespace, tokens: int | None = None, pause_s: float = 0
+) -> Iterator[Verifier]:
+    """Its progress goes to standard error."""
     key = arguments.api_key or os.environ.get(KEY_VARIABLE)
     urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
     clients = [Client(url, key, arguments.timeout) for url in urls]
@@ -33,4 +41,5 @@ def connect(arguments: argparse.Namespace) -> list[Client]:
         raise SetupError("both URLs are the same; give another server's, or leave the second out")
     for client in clients:
         client.choose_model(arguments.model)
-    return clients
+    with Console(stderr=True).status("") as status:
+        yield Verifier(clients[0], clients[-1], tokens, arguments.reset, pause_s, status.update)

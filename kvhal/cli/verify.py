@@ -2,12 +2,11 @@
 
 import argparse
 
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from kvhal.admin.verify.verdicts import Outcome
-from kvhal.admin.verify.verifier import Report, Verifier
+from kvhal.admin.verify.verifier import Report
 from kvhal.cli import servers
 from kvhal.cli.terminal import JSON_HELP, View, flag, print_report
 from kvhal.config import values
@@ -31,11 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    clients = servers.connect(arguments)
-    with Console(stderr=True).status("") as status:
-        report = Verifier(
-            clients[0], clients[-1], arguments.tokens, arguments.reset, arguments.pause or 0, status.update
-        ).run()
+    with servers.open_verifier(arguments, arguments.tokens, arguments.pause or 0) as verifier:
+        report = verifier.run()
     print_report(report, _view(report), as_json=arguments.json)
     outcomes = {check.outcome for check in report.checks.values()}
     return 1 if Outcome.FAILED in outcomes else 0 if Outcome.PASSED in outcomes else 2

@@ -61,6 +61,10 @@ class Verifier:
     own_hit: Completion | None = None
     """The answer from vLLM's own prefix cache, if the run got one."""
 
+    @property
+    def longest_tokens(self) -> int:
+        return min(client.longest_tokens or 1 << 30 for client in (self.writer, self.reader))
+
     def run(self) -> Report:
         report = self.report = Report(self.writer.model)
         self.progress("Reading the metrics")
@@ -100,9 +104,10 @@ class Verifier:
         report.busy = bool(store and store.busy)
         if checks["stored"].outcome is Outcome.FAILED:
             return
+        checks["answer"] = not_tested("it takes a hit")
         needs_reset = self.reader is self.writer and (start is None or start.prefix_caching)
         if needs_reset and not self.may_reset:
-            checks["hit"], checks["answer"] = not_tested(_OWN_CACHE_WOULD_HIT), not_tested("it takes a hit")
+            checks["hit"] = not_tested(_OWN_CACHE_WOULD_HIT)
             return
         if store and store.after.prefix_caching and (own_hit := self._own_hit(prompt, store.after)):
             references["vLLM's own hit"] = self.own_hit = own_hit
@@ -111,7 +116,6 @@ class Verifier:
             time.sleep(self.pause_s)
         if needs_reset and not self._reset():
             checks["hit"] = not_tested("vLLM refuses a reset while requests run; try again when it is idle")
-            checks["answer"] = not_tested("it takes a hit")
             return
         self.progress("Sending it again")
         before = _scrape(self.reader)
@@ -122,7 +126,8 @@ class Verifier:
         else:
             checks["hit"] = verdicts.judge_hit_unmetered(warm.cached_tokens)
             loaded = bool(warm.cached_tokens)
-        checks["answer"] = _judge_answer(references, warm, loaded)
+        if loaded:
+            checks["answer"] = _judge_answer(references, warm)
 
     def _judge_replay(self, store: Delta, replay: Delta, hit_tokens: int, warm: Completion) -> bool:
         """Returns whether the answer is known to rest on something that kvhal loaded."""
@@ -140,8 +145,7 @@ class Verifier:
         return bool(report.restored_tokens)
 
     def _length(self, chunk_tokens: int) -> int:
-        limits = [client.longest_tokens for client in (self.writer, self.reader) if client.longest_tokens]
-        room = min(limits, default=1 << 30) - _NEW_TOKENS
+        room = self.longest_tokens - _NEW_TOKENS
         if (self.tokens or 1) > room:
             raise SetupError(f"the model has room for a prompt of {max(room, 0)} tokens; lower --tokens")
         chunks = min(max(_DEFAULT_TOKENS // chunk_tokens, 1), (room - TAIL_TOKENS) // chunk_tokens)
@@ -173,9 +177,7 @@ class Verifier:
         return any(self.writer.reset_prefix_cache() for _ in _polls())
 
 
-def _judge_answer(references: dict[str, Completion], warm: Completion, loaded: bool) -> Check:
-    if not loaded:
-        return not_tested("it takes a hit")
+def _judge_answer(references: dict[str, Completion], warm: Completion) -> Check:
     best, name = min((compare(reference.steps, warm.steps), name) for name, reference in references.items())
     if best.wrong:
         return failed(
