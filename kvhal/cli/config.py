@@ -44,10 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise SetupError("--example reads no settings; to keep it, write `kvhal config --example > FILE`")
         print(resources.files("kvhal.config").joinpath("example.yaml").read_text("utf-8"), end="")
         return 0
-    try:
+    with values.blaming("--extra-config"):
         extra_config = values.mapping(arguments.extra_config or {})
-    except ValueError as error:
-        raise SetupError(f"--extra-config: {error}") from None
     if "kv_connector" in extra_config:
         raise SetupError("--extra-config is a whole --kv-transfer-config; give its kv_connector_extra_config")
     file = None if arguments.file is None else read_file(arguments.file, "FILE")

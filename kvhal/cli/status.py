@@ -41,21 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     if arguments.watch is not None:
+        with values.blaming(f"--watch is {arguments.watch[:100]!r}"):
+            pause_s = values.duration(arguments.watch)
         with contextlib.closing(Target(settings, lambda _working: None)) as target:
-            return _watch(target, _pause_s(arguments.watch), as_json=arguments.json)
+            return _watch(target, pause_s, as_json=arguments.json)
     with open_target(settings) as target:
         survey = target.survey(check=arguments.check)
     if arguments.check and not any(tier.level == "disk" or tier.name == SIDECAR for tier in survey.tiers):
         raise SetupError("--check verifies a disk tier, and there is none here; give --disk-path")
     print_report(_report(survey), _view(survey), as_json=arguments.json)
     return int(any(tier.problem or tier.damaged_records for tier in survey.tiers))
-
-
-def _pause_s(text: str) -> float:
-    try:
-        return values.duration(text)
-    except ValueError as error:
-        raise SetupError(f"--watch is {text[:100]!r}: {error}") from None
 
 
 def _watch(target: Target, pause_s: float, *, as_json: bool) -> int:

@@ -126,10 +126,8 @@ def _read(key: str, value: object, source: str, folder: Path) -> tuple[object, s
         raise SetupError(f"{named(key)!r} in {source} is not a setting; {_suggestion(key)}")
     if values.is_blank(value):
         return None, source
-    try:
+    with values.blaming(f"{key} in {source} is {shown(value, key)}"):
         return (READERS[key](value, folder) if key in _PATH_SETTINGS else READERS[key](value)), source
-    except ValueError as error:
-        raise SetupError(f"{key} in {source} is {shown(value, key)}: {error}") from None
 
 
 def _suggestion(key: object) -> str:

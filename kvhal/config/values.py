@@ -1,5 +1,6 @@
 """Reads values as people type them. Each reader raises `ValueError` with the cause and the fix."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from kvhal.config.wording import named
+from kvhal.errors import SetupError
 
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-z]*)")
 _SIZE_UNITS = {"b": 1} | {
@@ -33,6 +35,15 @@ _LONGEST_TIME_S = 86_400
 MOST_TOKENS = 1 << 20
 _LONGEST_TEXT = 1024
 _LONGEST_SOCKET_PATH = 107
+
+
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Turns a reader's `ValueError` into a `SetupError` that starts with `subject`."""
+    try:
+        yield
+    except ValueError as error:
+        raise SetupError(f"{subject}: {error}") from None
 
 
 def is_blank(value: object) -> bool:

@@ -41,10 +41,8 @@ class SettingsFile(NamedTuple):
 
 def read_file(name: object, named_by: str) -> SettingsFile:
     """UTF-8 and, with a byte-order mark, UTF-16 are read."""
-    try:
+    with values.blaming(f"{named_by} is {shown(name)}"):
         path = values.path(name, Path())
-    except ValueError as error:
-        raise SetupError(f"{named_by} is {shown(name)}: {error}") from None
     try:
         with open(path, "rb") as stream:
             data = stream.read(LARGEST_FILE_BYTES + 1)

@@ -69,10 +69,8 @@ def translate(given: Mapping[str, object], variables: Section) -> None:
     flags.assign("server", "--port", lambda value: ports.socket_of(ports.port_number(value)))
     kinds: set[str] = set()
     for text in flags.take("--l2-adapter", lambda texts: texts if isinstance(texts, list) else []) or []:
-        try:
+        with values.blaming("--l2-adapter"):
             adapter = Section(translation).add(values.mapping(text), "--l2-adapter")
-        except ValueError as error:
-            raise SetupError(f"--l2-adapter: {error}") from None
         if (kind := _translate_adapter(adapter, variables)) in kinds:
             raise SetupError(f"--l2-adapter names a second {kind}, and kvhal has one such tier; keep one")
         kinds.add(kind)

@@ -89,10 +89,8 @@ class Section:
         if not self.has(key):
             return None
         entry = self._taken[key] = self.entries.pop(key)
-        try:
+        with values.blaming(f"{entry.origin} is {shown(entry.value, key)}"):
             return reader(entry.value)
-        except ValueError as error:
-            raise SetupError(f"{entry.origin} is {shown(entry.value, key)}: {error}") from None
 
     def child(self, key: str, prefix: str) -> "Section":
         section = Section(self.translation)

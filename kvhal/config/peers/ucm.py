@@ -63,10 +63,8 @@ def translate(keys: Section) -> None:
         store.assign("disk_size", "posix_capacity_gb", gibibytes)
         store.assign("disk_direct", "io_direct", values.switch)
     if "mooncake" in stages and "remote_url" not in keys.translation.own:
-        try:
+        with values.blaming(origin):
             keys.translation.settings["remote_url"] = stores.mooncake(store), origin
-        except ValueError as error:
-            raise SetupError(f"{origin}: {error}") from None
 
 
 def _only_entry(value: object) -> dict[str, object]:
