@@ -3,12 +3,12 @@
 import argparse
 import re
 import shutil
-from dataclasses import dataclass
 
+from msgspec import Struct, structs
 from rich.table import Column, Table
 
 from kvhal.admin.size.architectures import DTYPE_BYTES, KV_DTYPE_BYTES, MODEL_TYPES, describe
-from kvhal.admin.size.footprint import footprint
+from kvhal.admin.size.footprint import Footprint, footprint
 from kvhal.admin.size.model_file import read_config
 from kvhal.cli.terminal import JSON_HELP, View, flag, print_report
 from kvhal.config import Settings, load_settings, values
@@ -18,36 +18,19 @@ from kvhal.errors import SetupError
 from kvhal.store.sizing import available_host_bytes, pool_size
 
 
-@dataclass
-class _Bytes:
-    per_rank: int
-    all_ranks: int
-    one_copy: int
-    """Ranks that hold the same bytes count once."""
-
-
-@dataclass
-class _Tier:
+class _Tier(Struct):
     size_bytes: int | None
     source: str
     prompts: int | None
 
 
-@dataclass
-class _Report:
+class _Report(Footprint):
     model_type: str
     attention: str
     layers: dict[str, int]
     kv_dtype: str
     tp: int
     tokens: int
-    cached_tokens: int
-    block_tokens: int
-    chunk_tokens: int
-    token_bytes: _Bytes
-    state_bytes: _Bytes
-    stored_bytes: _Bytes
-    restored_bytes: _Bytes
     tiers: dict[str, _Tier]
     link_bytes_per_s: float
     restore_seconds: float
@@ -87,38 +70,27 @@ def run(arguments: argparse.Namespace) -> int:
         read_config(arguments.model), tp, arguments.dtype, arguments.kv_dtype, arguments.model_type
     )
     chunk_tokens = arguments.chunk_tokens or settings.chunk_tokens
-    prompt = footprint(model, arguments.tokens, chunk_tokens, arguments.block_tokens)
+    prompt = footprint(model, tp, arguments.tokens, chunk_tokens, arguments.block_tokens)
     if not prompt.cached_tokens:
         raise SetupError(
             f"a prompt of {arguments.tokens} tokens is under one chunk of {prompt.chunk_tokens}, so none of "
             "it is stored; raise --tokens"
         )
-
-    def on_ranks(per_rank: int) -> _Bytes:
-        return _Bytes(per_rank, per_rank * tp, per_rank * tp // model.replicas)
-
-    stored, restored = on_ranks(prompt.stored_bytes), on_ranks(prompt.restored_bytes)
     tiers = {
-        name: _Tier(size, source, size and size // stored.one_copy)
+        name: _Tier(size, source, size and size // prompt.stored_bytes.one_copy)
         for name, (size, source) in _tier_sizes(arguments, settings).items()
     }
     report = _Report(
+        **structs.asdict(prompt),
         model_type=model.model_type,
         attention=model.attention,
         layers={kind.kind: kind.layers for kind in model.kinds},
         kv_dtype=model.kv_dtype,
         tp=tp,
         tokens=arguments.tokens,
-        cached_tokens=prompt.cached_tokens,
-        block_tokens=prompt.block_tokens,
-        chunk_tokens=prompt.chunk_tokens,
-        token_bytes=on_ranks(sum(kind.token_bytes for kind in model.kinds)),
-        state_bytes=on_ranks(sum(kind.state_bytes for kind in model.kinds)),
-        stored_bytes=stored,
-        restored_bytes=restored,
         tiers=tiers,
         link_bytes_per_s=arguments.link_speed,
-        restore_seconds=restored.one_copy / arguments.link_speed,
+        restore_seconds=prompt.restored_bytes.one_copy / arguments.link_speed,
     )
     print_report(report, _view(report), as_json=arguments.json)
     return 0

@@ -1,23 +1,35 @@
-"""What one prompt takes as records, on one rank."""
+"""What one prompt takes as records."""
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvhal.admin.size.architectures import Architecture, Layers
 from kvhal.format.record import record_bytes
 
 
-class Footprint(NamedTuple):
+class Bytes(Struct):
+    per_rank: int
+    all_ranks: int
+    one_copy: int
+    """Ranks that hold the same bytes count once."""
+
+
+class Footprint(Struct):
     block_tokens: int
     chunk_tokens: int
     cached_tokens: int
     """The prompt's tokens that are in whole chunks."""
-    stored_bytes: int
-    restored_bytes: int
+    token_bytes: Bytes
+    state_bytes: Bytes
+    stored_bytes: Bytes
+    restored_bytes: Bytes
     """A restore reads less than is stored if a window needs only the prompt's end."""
 
 
-def footprint(model: Architecture, tokens: int, chunk_tokens: int, block_tokens: int | None) -> Footprint:
+def footprint(
+    model: Architecture, tp: int, tokens: int, chunk_tokens: int, block_tokens: int | None
+) -> Footprint:
     block_tokens = block_tokens or model.block_tokens
     if state := next((kind for kind in model.kinds if kind.state_bytes), None):
         # vLLM lengthens its blocks until a layer's block is as large as a state; a chunk is then one block.
@@ -38,7 +50,10 @@ def footprint(model: Architecture, tokens: int, chunk_tokens: int, block_tokens:
         # vLLM offers a recurrent state only at the prompt's last boundary.
         stored_bytes += chunk_bytes * (needed if kind.state_bytes else chunks)
         restored_bytes += chunk_bytes * needed
-    return Footprint(block_tokens, chunk_tokens, chunks * chunk_tokens, stored_bytes, restored_bytes)
+    token_bytes = sum(kind.token_bytes for kind in model.kinds)
+    per_rank = (token_bytes, state.state_bytes if state else 0, stored_bytes, restored_bytes)
+    sizes = (Bytes(size, size * tp, size * tp // model.replicas) for size in per_rank)
+    return Footprint(block_tokens, chunk_tokens, chunks * chunk_tokens, *sizes)
 
 
 def _groups(model: Architecture, kind: Layers) -> list[int]:
