@@ -8,16 +8,16 @@ from kvhal.admin.verify.verifier import TAIL_TOKENS
 from kvhal.bench.plot import Panel
 from kvhal.bench.serve import Report, Result, measure_server
 from kvhal.bench.timing import Spread
-from kvhal.cli import servers
 from kvhal.cli.bench import count
 from kvhal.cli.terminal import View, flag
+from kvhal.cli.verify import add_server_arguments, open_verifier
 from kvhal.config import values
 from kvhal.config.wording import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reset = "empty vLLM's own prefix cache in each round, for all its users, to get past it"
-    servers.add_arguments(parser, "an idle server", "time the hits here, on what the first stored", reset)
+    add_server_arguments(parser, "an idle server", "time the hits here, on what the first stored", reset)
     parser.add_argument(
         "--tokens",
         type=flag(values.token_count),
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(arguments: argparse.Namespace) -> Report:
-    with servers.open_verifier(arguments) as verifier:
+    with open_verifier(arguments) as verifier:
         return measure_server(verifier, arguments.tokens or [], arguments.rounds)
 
 

@@ -1,23 +1,28 @@
 """`kvhal verify`: whether a running vLLM server stores a prompt and restores it, and if not, why."""
 
 import argparse
+import contextlib
+import os
+from collections.abc import Iterator
 
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvhal.admin.verify.client import KEY_VARIABLE, Client
 from kvhal.admin.verify.verdicts import Outcome
-from kvhal.admin.verify.verifier import Report
-from kvhal.cli import servers
+from kvhal.admin.verify.verifier import Report, Verifier
 from kvhal.cli.terminal import JSON_HELP, View, flag, print_report
 from kvhal.config import values
 from kvhal.config.wording import one_line
+from kvhal.errors import SetupError
 
 _STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_TESTED: "yellow"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reset = "empty vLLM's own prefix cache, for all its users, if that is the only way past it"
-    servers.add_arguments(parser, "the server", "a server that should hit what the first stored", reset)
+    add_server_arguments(parser, "the server", "a server that should hit what the first stored", reset)
     parser.add_argument(
         "--tokens",
         type=flag(lambda text: values.token_count(values.prompt_tokens(text))),
@@ -30,11 +35,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with servers.open_verifier(arguments, arguments.tokens, arguments.pause or 0) as verifier:
+    with open_verifier(arguments, arguments.tokens, arguments.pause or 0) as verifier:
         report = verifier.run()
     print_report(report, _view(report), as_json=arguments.json)
     outcomes = {check.outcome for check in report.checks.values()}
     return 1 if Outcome.FAILED in outcomes else 0 if Outcome.PASSED in outcomes else 2
+
+
+def add_server_arguments(parser: argparse.ArgumentParser, first: str, second: str, reset: str) -> None:
+    """`first` and `second` say what each server is for, and `reset` is the help of --reset."""
+    parser.add_argument("url", metavar="URL", help=f"{first}, such as http://localhost:8000")
+    parser.add_argument("second_url", metavar="SECOND_URL", nargs="?", help=second)
+    parser.add_argument("--reset", action="store_true", help=reset)
+    parser.add_argument("--model", help="the model or adapter to ask (default: the first that is served)")
+    parser.add_argument("--api-key", help=f"the servers' key (default: the variable {KEY_VARIABLE})")
+    parser.add_argument(
+        "--timeout",
+        type=flag(values.duration),
+        default="5min",
+        help="the longest that a server may stay silent (default: %(default)s)",
+    )
+
+
+@contextlib.contextmanager
+def open_verifier(
+    arguments: argparse.Namespace, tokens: int | None = None, pause_s: float = 0
+) -> Iterator[Verifier]:
+    """Its progress goes to standard error."""
+    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
+    urls = [url for url in (arguments.url, arguments.second_url) if url is not None]
+    clients = [Client(url, key, arguments.timeout) for url in urls]
+    if len({client.url for client in clients}) < len(clients):
+        raise SetupError("both URLs are the same; give another server's, or leave the second out")
+    for client in clients:
+        client.choose_model(arguments.model)
+    with Console(stderr=True).status("") as status:
+        yield Verifier(clients[0], clients[-1], tokens, arguments.reset, pause_s, status.update)
 
 
 def _view(report: Report) -> View:
