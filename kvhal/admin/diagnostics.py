@@ -21,6 +21,11 @@ _FAILURES = {
     "no_room": "memory had no slot to spare; raise memory_size, or add a lower tier",
     "device_error": "a copy failed; the engine's log has the cause",
 }
+_MISSES = {
+    "evicted": "an evicted record: {share}. Raise memory_size or disk_size, or add a lower tier.",
+    "not_stored": "text not stored before: {share}. That is normal for new prompts; a hit needs the same "
+    "tokens from the very first.",
+}
 _COUNTED = {
     "failed_restores": "Hits that stopped short: {count:,}, because {failure}.",
     "dropped_tokens": "Tokens not stored: {count:,}, because {failure}.",
@@ -78,18 +83,10 @@ def _from_figures(figures: Counter[str], has_engines: bool) -> Iterator[Diagnosi
             "Prompts are looked up, but none has been stored. An engine whose kv_role is kv_consumer stores "
             "nothing.",
         )
-    if count := figures["missed_look_ups.evicted"]:
-        yield Diagnosis(
-            "evicted",
-            f"Look-ups that ended at an evicted record: {count:,} of {look_ups:,}. Raise memory_size or "
-            "disk_size, or add a lower tier.",
-        )
-    if count := figures["missed_look_ups.not_stored"]:
-        yield Diagnosis(
-            "not_stored",
-            f"Look-ups that ended at text not stored before: {count:,} of {look_ups:,}. That is normal for "
-            "new prompts; a hit needs the same tokens from the very first.",
-        )
+    for reason, ending in _MISSES.items():
+        if count := figures[f"missed_look_ups.{reason}"]:
+            share = f"{count:,} of {look_ups:,}"
+            yield Diagnosis(reason, f"Look-ups that ended at {ending.format(share=share)}")
     for name, sentence in _COUNTED.items():
         for label, count in by_label(figures, name).items():
             failure = _FAILURES.get(label, f"of {label}")

@@ -55,9 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _watch(target: Target, pause_s: float, *, as_json: bool) -> int:
     console, earlier = open_console(), None
-    with contextlib.ExitStack() as stack:
-        in_place = console.is_terminal and not as_json
-        live = stack.enter_context(Live(console=console, auto_refresh=False)) if in_place else None
+    in_place = console.is_terminal and not as_json
+    with Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext() as live:
         while True:
             started = time.monotonic()
             survey = target.survey()
