@@ -218,6 +218,12 @@ class CpuDevice(Device):
     def create_stream(self, *, high_priority: bool = False) -> Stream:
         return ThreadStream(self, high_priority)
 
+    def create_worker_stream(self, *, high_priority: bool = False) -> Stream:
+        """Handing each copy to another thread and back would take two more waits for the GIL."""
+        stream = InlineStream(self)
+        stream.takes_every_core = high_priority
+        return stream
+
     def current_stream(self) -> Stream:
         if not hasattr(self._of_thread, "stream"):
             self._of_thread.stream = InlineStream(self)

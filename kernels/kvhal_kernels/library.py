@@ -1,36 +1,21 @@
-"""Loads the optional native libraries that ci/build_hook.py compiles, or says why one is missing."""
+"""The kernels' native libraries."""
 
 import ctypes
 import itertools
-from importlib import metadata
 from pathlib import Path
 
+from kvhal import native
 from kvhal.hal import HalError, UnavailableError
 
 FOLDER = Path(__file__).parent
 
 
 def load_library(name: str, abi_version: int) -> ctypes.CDLL:
-    """Raises `UnavailableError` if it was not built, and `HalError` if it was but cannot be used.
-
-    Calls into it release the GIL.
-    """
-    path = FOLDER / f"lib{name}.so"
-    # The reason is kept with the install, as editable installs of one checkout share its libraries.
-    if reason := metadata.distribution("kvhal").read_text(f"extra_metadata/{name}.absent"):
-        raise UnavailableError(reason)
-    if not path.exists():
-        raise UnavailableError(f"{path} is missing; install kvhal again to build it")
+    """Raises `UnavailableError` if it was not built, and `HalError` if it was but cannot be used."""
     try:
-        library = ctypes.CDLL(str(path))
-        found = library.kvhal_abi_version()
-    except (OSError, AttributeError) as error:
-        raise HalError(f"its library did not load ({error}); install kvhal again on this machine") from error
-    if found != abi_version:
-        raise HalError(
-            f"{path} has ABI version {found}, not {abi_version}; install kvhal again to rebuild it"
-        )
-    return library
+        return native.load(name, abi_version, FOLDER)
+    except OSError as error:
+        raise (UnavailableError if isinstance(error, FileNotFoundError) else HalError)(str(error)) from error
 
 
 def path_names(library: ctypes.CDLL) -> list[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kvhal.config.remote_url import RemoteUrl
+from kvhal.native import address_of
 from kvhal.tiers import mooncake, valkey
 from kvhal.tiers.valkey_direct import encode, login_commands
 
@@ -135,7 +136,7 @@ def mooncake_batches(tier: mooncake.MooncakeTier, slots: Slots) -> Callable[[], 
         with tier.connection() as store:
             for start in range(0, len(slots), mooncake.KEYS_PER_CALL):
                 keys, buffers = zip(*slots[start : start + mooncake.KEYS_PER_CALL], strict=True)
-                names, addresses = list(map(mooncake.name_of, keys)), list(map(mooncake.address_of, buffers))
+                names, addresses = list(map(mooncake.name_of, keys)), list(map(address_of, buffers))
                 if store.batch_get_into(names, addresses, sizes := list(map(len, buffers))) != sizes:
                     raise OSError("a record that was just written is gone")
 

@@ -13,6 +13,7 @@ import msgspec
 from kvhal.config import Settings, load_settings
 from kvhal.config.wording import one_line
 from kvhal.errors import SetupError
+from kvhal.tiers import read_queue
 
 if TYPE_CHECKING:
     from kvhal.conformance.survey import Platform, Status
@@ -29,6 +30,8 @@ class _Report:
     preferred: dict[str, str] | None = None
     """The `platform` that kvhal was built for, with a `reason` if it is not here."""
     selected: dict[str, str] | None = None
+    native_tiers: bool = False
+    """Whether native code moves the tiers' records."""
     problems: list[str] = field(default_factory=list)
 
 
@@ -37,7 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = _Report({"kvhal": version("kvhal"), "python": platform.python_version()})
+    report = _Report(
+        {"kvhal": version("kvhal"), "python": platform.python_version()},
+        native_tiers=bool(read_queue.library()),
+    )
     try:
         settings = load_settings()
     except SetupError as error:
@@ -107,6 +113,8 @@ def _show(report: _Report) -> None:
         print()
         _show_platform(name, found)
     print()
+    slow = "in Python, which is slower; a cache's log says why"
+    _line("Tier reads: ", "native" if report.native_tiers else slow)
     how = "detected"
     if (preferred := report.preferred) is not None:
         lack = f", which cannot be used here: {preferred['reason']}" if "reason" in preferred else ""

@@ -45,7 +45,7 @@ class Delegate:
             try:
                 stream = idle.pop()
             except IndexError:
-                stream = self.copier.device.create_stream(high_priority=not order.writes)
+                stream = self.copier.device.create_worker_stream(high_priority=not order.writes)
             transfer = Transfer(
                 job, self.attachment.tables, self.copier, stream, self.host, None, on_progress
             )

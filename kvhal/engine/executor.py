@@ -210,6 +210,6 @@ class Executor:
     def _stream(self, *, urgent: bool) -> Stream:
         """Each thread has its own, so that a failure reaches only the transfer that caused it."""
         if not hasattr(self._streams, "stream"):
-            self._streams.stream = self.device.create_stream(high_priority=urgent)
+            self._streams.stream = self.device.create_worker_stream(high_priority=urgent)
         stream: Stream = self._streams.stream
         return stream

@@ -51,9 +51,9 @@ def restore_moves(
                 f"group {group} has no block for some of tokens {first * space.block_tokens} to {end_token}; "
                 f"give block ids at positions {first} to {end - 1} of its table"
             )
+        blocks, chunk_blocks = space.record_blocks, space.chunk_tokens // space.block_tokens
+        wanted = [SKIP] * first + list(table[first:end])
         for chunk in space.needed_chunks(start_token, end_chunk):
-            places = space.table_range(chunk)
-            skipped = min(max(first - places.start, 0), len(places))
-            ids = [*[SKIP] * skipped, *table[places.start + skipped : places.stop]]
-            moves.append(Move(group, chunk, ids))
+            stop = (chunk + 1) * chunk_blocks
+            moves.append(Move(group, chunk, wanted[stop - blocks : stop]))
     return sorted(moves, key=lambda move: move.chunk)

@@ -16,6 +16,7 @@ _MAGIC = b"KVHALREC"
 _OPENING = struct.Struct("<8sII")  # magic, version, header bytes
 _CHECKSUM = slice(16, 32)
 _FIELDS = struct.Struct(f"<Q{KEY_BYTES}sI")  # payload bytes, key, description bytes
+_IDENTITY = struct.Struct(f"<8sII16xQ{KEY_BYTES}s")  # the opening, payload bytes and key
 _DESCRIPTION_START = _CHECKSUM.stop + _FIELDS.size
 LONGEST_DESCRIPTION_BYTES = HEADER_BYTES - _DESCRIPTION_START
 
@@ -29,7 +30,12 @@ def record_bytes(payload_bytes: int) -> int:
 
 
 def seal(record: memoryview, key: bytes, payload_bytes: int, description: bytes) -> None:
-    """Write the header and padding around the payload at `HEADER_BYTES`.
+    write_header(record, key, payload_bytes, description)
+    write_checksum(record)
+
+
+def write_header(record: memoryview, key: bytes, payload_bytes: int, description: bytes) -> None:
+    """Write the header, but for its checksum, and the padding around the payload at `HEADER_BYTES`.
 
     Sealing again writes the same bytes, so it is safe while another tier reads the record.
     """
@@ -40,6 +46,9 @@ def seal(record: memoryview, key: bytes, payload_bytes: int, description: bytes)
     record[_CHECKSUM.stop : HEADER_BYTES] = fields.ljust(HEADER_BYTES - _CHECKSUM.stop, b"\0")
     # The slot's last user may have been another tenant.
     record[HEADER_BYTES + payload_bytes :] = bytes(len(record) - HEADER_BYTES - payload_bytes)
+
+
+def write_checksum(record: memoryview) -> None:
     record[_CHECKSUM] = _checksum(record)
 
 
@@ -54,6 +63,11 @@ def claimed_description(header: memoryview) -> bytes:
     return bytes(header[_DESCRIPTION_START : _DESCRIPTION_START + size_bytes])
 
 
+def has_header(memory: memoryview, offset: int, key: bytes, payload_bytes: int) -> bool:
+    """What `verify` checks of a record whose size and checksum are known to be right."""
+    return _IDENTITY.unpack_from(memory, offset) == (_MAGIC, VERSION, HEADER_BYTES, payload_bytes, key)
+
+
 def verify(record: memoryview, key: bytes, payload_bytes: int) -> None:
     """Raises `CorruptRecordError` unless every byte is as it was sealed, for this key and size."""
     if len(record) != record_bytes(payload_bytes):
@@ -62,7 +76,7 @@ def verify(record: memoryview, key: bytes, payload_bytes: int) -> None:
         raise CorruptRecordError(f"it does not open like a record of version {VERSION}")
     if record[_CHECKSUM] != _checksum(record):
         raise CorruptRecordError("its checksum is wrong")
-    if _FIELDS.unpack_from(record, _CHECKSUM.stop)[:2] != (payload_bytes, key):
+    if not has_header(record, 0, key, payload_bytes):
         raise CorruptRecordError("it is the record of another key")
 
 

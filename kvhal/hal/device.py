@@ -320,6 +320,10 @@ class Device(ABC):
     def create_stream(self, *, high_priority: bool = False) -> Stream:
         """A stream apart from the caller's torch work. Priority is a hint."""
 
+    def create_worker_stream(self, *, high_priority: bool = False) -> Stream:
+        """As `create_stream`, for a thread that only queues work and awaits it. It may do the work."""
+        return self.create_stream(high_priority=high_priority)
+
     @abstractmethod
     def current_stream(self) -> Stream:
         """The stream on which the calling thread's torch operations run."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,9 +11,14 @@ import msgspec
 
 from kvhal.forks import close_in_children
 from kvhal.sidecar import protocol as p
+from kvhal.sidecar import sockets
 from kvhal.sidecar.wire import Lifeline, ProtocolError, Wire, is_own_user
 
 Expected = TypeVar("Expected", bound=p.Message)
+
+# The GIL is kept for this long at most, and for this share of the time since the last reply.
+_KEPT_S = 0.001
+_KEPT_SHARE = 0.2
 
 
 class VersionError(ProtocolError):
@@ -34,6 +40,7 @@ class Connection:
         stalled: Callable[[], bool] = bool,
     ) -> None:
         self.timeout_s, self.stalled = timeout_s, stalled
+        self._answered_at = time.monotonic()
         self.pool_descriptors: list[int] = []
         with contextlib.ExitStack() as undo:
             end = undo.enter_context(close_in_children(socket.socket(socket.AF_UNIX)))
@@ -41,8 +48,7 @@ class Connection:
             self.wire, self.lifeline = Wire(end, msgspec.msgpack.Decoder(p.Reply), stalled), Lifeline(ours)
             undo.callback(self.close)
             with theirs:
-                end.setblocking(False)  # A stopped sidecar's backlog may be full.
-                end.connect(address)
+                end.connect(address)  # It does not block, even if a stopped sidecar's backlog is full.
                 if address.startswith("\0") and not is_own_user(end):
                     raise PermissionError("another user listens there")
                 with contextlib.suppress(ConnectionError):  # A refusal may be waiting, with its reason.
@@ -68,8 +74,14 @@ class Connection:
         return reply
 
     def ask(self, request: p.Message, expected: type[Expected], timeout_s: float | None = None) -> Expected:
+        """Most replies come sooner than a busy thread would give the GIL back, so it is kept for a moment."""
         self.send(request)
-        return self.receive(expected, timeout_s)
+        sockets.is_readable(
+            self.wire.socket, min((time.monotonic() - self._answered_at) * _KEPT_SHARE, _KEPT_S)
+        )
+        reply = self.receive(expected, timeout_s)
+        self._answered_at = time.monotonic()
+        return reply
 
     def close(self) -> None:
         """Call it only when no copy uses a slot that this connection has leased."""

@@ -15,12 +15,14 @@ from typing import Any
 import msgspec
 
 from kvhal.admin.messages import Message
+from kvhal.sidecar import sockets
 from kvhal.store.interface import WAIT_S
 
 LARGEST_MESSAGE_BYTES = 8 << 20
 DEAD_WRITER_S = 1.0
 """A dead process's device may not have finished a copy, so the copy's target rests this long."""
 _LONGEST_WAIT_S = 3600.0
+_READ, _WRITE = select.POLLIN, select.POLLOUT
 _LENGTH = struct.Struct("<I")
 
 
@@ -48,12 +50,18 @@ class Wire:
     stalled: Callable[[], bool] | None = None
     """While it is true, any wait to send or receive ends as a time-out."""
 
+    def __post_init__(self) -> None:
+        self.socket.setblocking(False)
+
     def send(self, message: Message, timeout_s: float | None, descriptors: Sequence[int] = ()) -> None:
-        data, deadline = memoryview(encode(message)), _deadline(timeout_s)
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
+        data, deadline = encode(message), _deadline(timeout_s)
+        if descriptors:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
+            data = data[
+                self._call(deadline, _WRITE, self.socket.sendmsg, [data], rights, socket.MSG_NOSIGNAL) :
+            ]
         while data:
-            sent = self._call(deadline, self.socket.sendmsg, [data], rights, socket.MSG_NOSIGNAL)
-            data, rights = data[sent:], []
+            data = data[self._call(deadline, _WRITE, sockets.send, self.socket, data) :]
 
     def receive(self, timeout_s: float | None, descriptors: list[int] | None = None) -> Any:
         """A descriptor that comes with the message is added to `descriptors`, or else dropped."""
@@ -66,9 +74,7 @@ class Wire:
 
     def has_news(self, timeout_s: float) -> bool:
         """Whether a message, or the end of the connection, has arrived."""
-        poll = select.poll()
-        poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(timeout_s * 1000))
+        return sockets.is_readable(self.socket, 0) or (timeout_s > 0 and self._await(_READ, timeout_s))
 
     def hang_up(self) -> None:
         """It lets go of nothing, and is safe while another thread uses the connection."""
@@ -80,9 +86,9 @@ class Wire:
         while len(data) < size_bytes:
             wanted = min(size_bytes - len(data), 1 << 18)
             if descriptors is None:
-                part = self._call(deadline, self.socket.recv, wanted)
+                part = self._call(deadline, _READ, sockets.recv, self.socket, wanted)
             else:
-                part, received, _, _ = self._call(deadline, socket.recv_fds, self.socket, wanted, 1)
+                part, received, _, _ = self._call(deadline, _READ, socket.recv_fds, self.socket, wanted, 1)
                 for descriptor in received:
                     os.set_inheritable(descriptor, False)
                 descriptors += received
@@ -91,14 +97,21 @@ class Wire:
             data += part
         return data
 
-    def _call(self, deadline: float, operation: Callable[..., Any], *arguments: object) -> Any:
+    def _call(self, deadline: float, event: int, operation: Callable[..., Any], *arguments: object) -> Any:
         while True:
-            left_s = max(deadline - time.monotonic(), 1e-6)
-            self.socket.settimeout(min(left_s, WAIT_S if self.stalled else _LONGEST_WAIT_S))
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(BlockingIOError):
                 return operation(*arguments)
-            if time.monotonic() >= deadline or (self.stalled and self.stalled()):
+            left_s = max(deadline - time.monotonic(), 1e-6)
+            ready = self._await(event, min(left_s, WAIT_S if self.stalled else _LONGEST_WAIT_S))
+            if not ready and (time.monotonic() >= deadline or (self.stalled and self.stalled())):
                 raise TimeoutError("it does not answer")
+
+    def _await(self, event: int, timeout_s: float) -> bool:
+        if self.socket.fileno() < 0:
+            raise ConnectionResetError("the connection was closed")
+        poll = select.poll()
+        poll.register(self.socket, event)
+        return bool(poll.poll(timeout_s * 1000))
 
 
 def _deadline(timeout_s: float | None) -> float:

@@ -25,6 +25,8 @@ class Allocator:
 
     def take(self, size_bytes: int) -> int | None:
         """The row of a new extent, or None if no hole is large enough."""
+        if size_bytes > self.free_bytes:
+            return None
         hole_bytes = min((size for size in self._holes if size >= size_bytes), default=None)
         if hole_bytes is None:
             return None

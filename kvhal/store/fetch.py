@@ -1,22 +1,30 @@
-"""Brings records from the tiers into the pool, on each tier's own threads, and verifies them."""
+"""Brings records from the tiers into the pool, on each tier's own threads, and verifies them.
 
+Where a tier has a `ReadQueue`, native code tries first. Whatever is not a plain hit or miss there is read
+again by `Tier.read`, so every fault is told apart in one place.
+"""
+
+import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from kvhal.format import record as record_format
 from kvhal.stats import Stats
 from kvhal.store.interface import MEMORY, Failure
 from kvhal.store.pool import Pool, Record, Slot
 from kvhal.store.write_behind import WriteBehind
+from kvhal.tiers.health import Call
+from kvhal.tiers.read_queue import MISSING, VERIFIED, ReadQueue
 from kvhal.tiers.tier import AbandonedReadError
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False, slots=True)
-class Fetch:
+class Fetch(Struct, eq=False, gc=False):
     """One record on its way into a slot. Reads that want the same record share it."""
 
     record: Record
@@ -27,12 +35,15 @@ class Fetch:
     """The tier that had the record, once it is verified and published."""
     failure: Failure | None = None
     """Why the slot will not be filled."""
+    ended: bool = False
     awaited: bool = False
     """Whether its success wakes a reader. Readers wait for the last of several, not for each."""
-
-    @property
-    def ended(self) -> bool:
-        return self.source is not None or self.failure is not None
+    nearer_failure: Failure = "missing"
+    """Why the nearer tiers did not give it."""
+    native: tuple[ReadQueue, int] | None = None
+    """The queue that is reading it, which has a pin of its own, and its number there."""
+    call: Call | None = None
+    """Times a native read, from when a tick finds it under way."""
 
 
 class Fetcher:
@@ -41,6 +52,9 @@ class Fetcher:
     def __init__(self, pool: Pool, queues: Sequence[WriteBehind], stats: Stats) -> None:
         self._pool, self._queues, self._stats = pool, queues, stats
         self._running: dict[bytes, Fetch] = {}
+        self._native: dict[tuple[int, ReadQueue], dict[int, Fetch]] = defaultdict(dict)
+        """For each tier's position and queue, the fetches that it has, by number."""
+        self._numbers = itertools.count()
         self.withheld: Callable[[bytes], bool] | None = None
         """The keys that are being cleared. No read of one starts, so that no tier refills another."""
 
@@ -58,18 +72,78 @@ class Fetcher:
     def join(self, record: Record) -> Fetch | None:
         """The record if memory has it or it is on its way, with a pin on its slot."""
         if (slot := self._pool.pin(record)) is not None:
-            return Fetch(record, slot, source=MEMORY)
+            return Fetch(record, slot, source=MEMORY, ended=True)
         fetch = self._running.get(record.key)
         if fetch is None or not fetch.slot.pins or fetch.slot.size_bytes != record.size_bytes:
             return None
         fetch.slot.pins += 1
-        fetch.record = max(fetch.record, record, key=lambda use: use.recency.rank)
+        fetch.record = max(fetch.record, record, key=lambda use: use.rank)
         return fetch
 
     def start(self, record: Record, slot: Slot, level: int) -> Fetch:
+        """Follow the last of several by `wake`."""
         fetch = self._running[record.key] = Fetch(record, slot)
-        self._queue(fetch, level, "missing")
+        self._queue(fetch, level)
         return fetch
+
+    def wake(self) -> None:
+        for (_, queue), fetches in self._native.items():
+            if fetches:
+                queue.wake()
+
+    def wait(self, fetch: Fetch, timeout_s: float) -> None:
+        """It may return early. The lock is let go meanwhile."""
+        if fetch.native is None:
+            fetch.awaited = True
+            self._pool.lock.wait(timeout_s)
+            return
+        queue, number = fetch.native
+        self._pool.lock.release()
+        try:
+            queue.await_end(number, timeout_s)
+        finally:
+            self._pool.lock.acquire()
+
+    def collect(self) -> None:
+        """Conclude the native reads that have ended."""
+        for (level, queue), fetches in list(self._native.items()):
+            tier, read_bytes, slots = self._queues[level].tier, 0, []
+            if fetches and (self._pool.closed or not tier.readable):
+                queue.drop()
+            for number, outcome in queue.collect() if fetches else ():
+                fetch = fetches.pop(number)
+                record, slot, fetch.native = fetch.record, fetch.slot, None
+                slots.append(slot)
+                if fetch.call is not None:
+                    tier.health.end(fetch.call, None, proves_health=False)
+                    fetch.call = None
+                if fetch.ended:
+                    continue
+                if outcome == VERIFIED and record_format.has_header(
+                    self._pool.memory, slot.offset, record.key, record.payload_bytes
+                ):
+                    read_bytes += slot.size_bytes
+                    self._conclude(fetch, None)
+                elif outcome == MISSING:
+                    self._conclude(fetch, "missing")
+                elif self._pool.closed:
+                    self._end(fetch, None, "tier_error")
+                else:
+                    self._read_in_python(fetch)
+            self._pool.unpin(slots)
+            if read_bytes:
+                self._stats.add(f"read_bytes.{tier.name}", read_bytes)
+                tier.health.end(tier.health.begin("read", ()), None)
+        self.wake()  # Some may have gone on to a farther tier.
+
+    def time_native_reads(self) -> None:
+        """Call it on each tick. A queue's threads have its oldest reads; the others only wait."""
+        self.collect()
+        for (level, queue), fetches in self._native.items():
+            tier = self._queues[level].tier
+            tier.native_threads = queue.threads
+            for fetch in itertools.islice(fetches.values(), queue.threads):
+                fetch.call = fetch.call or tier.health.begin("read", (fetch.record.key,))
 
     def abandon_if_stalled(self, fetch: Fetch) -> None:
         """A read that has begun keeps its own pin, so that its late bytes land where nobody looks."""
@@ -78,12 +152,47 @@ class Fetcher:
             if health.stalled or health.hangs_on(fetch.record.key):
                 self._end(fetch, None, "timeout")
 
-    def _queue(self, fetch: Fetch, level: int, failure: Failure) -> None:
-        fetch.level = level
-        self._queues[level].tier.readers.run(partial(self._read, fetch, failure))
+    def _queue(self, fetch: Fetch, level: int) -> None:
+        fetch.level, slot, number = level, fetch.slot, next(self._numbers)
+        place = self._queues[level].tier.tier._queue_for(slot.key, slot.size_bytes)
+        if place is None or not place[0].submit(
+            number, self._pool.memory, slot.offset, slot.size_bytes, place[1]
+        ):
+            self._read_in_python(fetch)
+            return
+        slot.pins += 1
+        fetch.native, self._native[level, place[0]][number] = (place[0], number), fetch
+        if fetch.awaited:  # Its reader must now wait on the queue.
+            self._pool.lock.notify_all()
+
+    def _read_in_python(self, fetch: Fetch) -> None:
+        self._queues[fetch.level].tier.readers.run(partial(self._read, fetch))
+
+    def _conclude(self, fetch: Fetch, failure: Failure | None) -> None:
+        record, slot, name = fetch.record, fetch.slot, self._queues[fetch.level].tier.name
+        if slot.withdrawn:
+            self._end(fetch, None, "missing")
+        elif failure is None:
+            slot.sealed = True
+            self._pool.publish(slot, record.rank)
+            self._pool.emit(name, record.key, True)
+            self._end(fetch, name, None)
+            for nearer in self._queues[: fetch.level]:
+                # Only while such writes hold a quarter of the pool at most, so no restore waits for them.
+                if (
+                    nearer.tier.writable
+                    and nearer.backlog_bytes + slot.size_bytes <= self._pool.size_bytes // 4
+                ):
+                    nearer.put(record, slot)
+        else:
+            fetch.nearer_failure = failure = fetch.nearer_failure if failure == "missing" else failure
+            if isinstance(level := self.next_level(record.key, fetch.level + 1, failure), int):
+                self._queue(fetch, level)
+            else:
+                self._end(fetch, None, level)
 
     def _end(self, fetch: Fetch, source: str | None, failure: Failure | None) -> None:
-        fetch.source, fetch.failure = source, failure
+        fetch.source, fetch.failure, fetch.ended = source, failure, True
         if self._running.get(fetch.record.key) is fetch:
             del self._running[fetch.record.key]
         if fetch.awaited or failure:
@@ -91,7 +200,7 @@ class Fetcher:
 
     # The methods below run on a tier's threads.
 
-    def _read(self, fetch: Fetch, earlier_failure: Failure) -> None:
+    def _read(self, fetch: Fetch) -> None:
         with self._pool.lock:
             if fetch.ended or fetch.slot.withdrawn or not fetch.slot.pins or self._pool.closed:
                 self._end(fetch, None, fetch.failure or "missing")
@@ -109,7 +218,8 @@ class Fetcher:
         finally:
             with self._pool.lock:
                 if not fetch.ended:
-                    self._conclude(fetch, earlier_failure if failure == "missing" else failure)
+                    self._conclude(fetch, failure)
+                    self.wake()
                 self._pool.unpin([fetch.slot])
 
     def _read_and_verify(self, queue: WriteBehind, record: Record, view: memoryview) -> Failure | None:
@@ -126,7 +236,7 @@ class Fetcher:
         try:
             if size_bytes != len(view):
                 raise record_format.CorruptRecordError(f"it has {size_bytes} bytes, not {len(view)}")
-            record_format.verify(view, record.key, record.space.payload_bytes)
+            record_format.verify(view, record.key, record.payload_bytes)
         except record_format.CorruptRecordError as error:
             log.warning("Dropping record %s from the %s tier: %s", record.key.hex(), tier.name, error)
             self._stats.add(f"corrupt_records.{tier.name}")
@@ -138,24 +248,3 @@ class Fetcher:
     def _delete(self, queue: WriteBehind, record: Record) -> None:
         with self._pool.lock:
             queue.delete(record.key)
-
-    def _conclude(self, fetch: Fetch, failure: Failure | None) -> None:
-        record, slot, name = fetch.record, fetch.slot, self._queues[fetch.level].tier.name
-        if slot.withdrawn:
-            self._end(fetch, None, "missing")
-        elif failure is None:
-            slot.sealed = True
-            self._pool.publish(slot, record.recency.rank)
-            self._pool.emit(name, record.key, True)
-            self._end(fetch, name, None)
-            for nearer in self._queues[: fetch.level]:
-                # Only while such writes hold a quarter of the pool at most, so no restore waits for them.
-                if (
-                    nearer.tier.writable
-                    and nearer.backlog_bytes + slot.size_bytes <= self._pool.size_bytes // 4
-                ):
-                    nearer.put(record, slot)
-        elif isinstance(level := self.next_level(record.key, fetch.level + 1, failure), int):
-            self._queue(fetch, level, failure)
-        else:
-            self._end(fetch, None, level)

@@ -31,6 +31,15 @@ class Quota:
         unpinned_bytes = self.pool.size_bytes - self.pool.pinned_bytes - size_bytes
         return not self.held_bytes or self.client.held_bytes + size_bytes <= unpinned_bytes
 
+    @property
+    def overdrawn(self) -> bool:
+        return self.client.held_bytes > self.pool.size_bytes - self.pool.pinned_bytes
+
+    def lease_room_bytes(self, window_bytes: int) -> int:
+        """How much more the client may be given, of so many bytes that were read ahead for it."""
+        leased_bytes = self.client.held_bytes - window_bytes
+        return (self.pool.size_bytes - self.pool.pinned_bytes + window_bytes - leased_bytes) // 2
+
     def charge(self, size_bytes: int) -> None:
         self.held_bytes += size_bytes
         self.client.held_bytes += size_bytes

@@ -16,7 +16,6 @@ from kvhal.store.reading import Reading
 from kvhal.store.write_behind import WriteBehind
 from kvhal.store.writing import Writing
 from kvhal.tiers.guard import GuardedTier, open_tiers
-from kvhal.tiers.tier import Recency
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +35,9 @@ class LocalStore(Store):
         self._clock = Clock()
         self._own_client = Client()
         self._filling: dict[bytes, Slot] = {}
+        self._paused: dict[Reading, None] = {}
+        for tier in tiers:
+            tier.on_tick.append(self._tick)
 
     @classmethod
     def open(cls, memory: memoryview, settings: Settings, stats: Stats) -> "LocalStore":
@@ -54,7 +56,9 @@ class LocalStore(Store):
         quota = Quota(self.pool, client or self._own_client)
         with self.pool.lock:
             records = self._use(batch)
-        return Reading(records, quota, self._fetcher, self._timeout_s, batch.held_together).leases()
+        return Reading(records, quota, self._fetcher, self._timeout_s, batch.held_together).leases(
+            self._paused
+        )
 
     def write(self, batch: Batch, hurry: Callable[[], bool], client: Client | None = None) -> Leases:
         quota = Quota(self.pool, client or self._own_client)
@@ -83,6 +87,7 @@ class LocalStore(Store):
         with self.pool.lock:
             for queue in self.queues:
                 queue.close()
+            self._fetcher.collect()
             unused = not self.pool.pinned_bytes
         for tier in self.tiers:
             tier.close()
@@ -101,18 +106,24 @@ class LocalStore(Store):
         with self.pool.lock:
             return self.pool.clear(covers)
 
+    def _tick(self) -> None:
+        with self.pool.lock:
+            self._fetcher.time_native_reads()
+            for reading in list(self._paused):
+                reading.give_up_borrowed_room()
+
     def _use(self, batch: Batch) -> list[Record]:
         """Mark the whole prompt as used, in memory and in each tier. Returns the records to move."""
         stamp_ns, groups = self._clock.stamp_ns(batch), len(batch.spaces)
         if any(group >= groups or chunk >= len(batch.hashes) for group, chunk in batch.records):
             raise ValueError("a record is outside its prompt")
-        sized = [(space, space.record_bytes) for space in batch.spaces]
+        sized = [(space, space.record_bytes, space.payload_bytes) for space in batch.spaces]
         prompt = [
-            Record(space.digest + link, size_bytes, Recency(stamp_ns, chunk), space)
+            Record(space.digest + link, size_bytes, payload_bytes, stamp_ns, stamp_ns - chunk, space)
             for chunk, link in enumerate(batch.hashes)
-            for space, size_bytes in sized
+            for space, size_bytes, payload_bytes in sized
         ]
-        in_memory = [self.pool.index.raise_rank(record.key, record.recency.rank) for record in prompt]
+        in_memory = [self.pool.index.raise_rank(record.key, record.rank) for record in prompt]
         for queue in self.queues:
             queue.touch(prompt, in_memory)
         return [prompt[chunk * groups + group] for group, chunk in batch.records]

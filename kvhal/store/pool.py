@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from kvhal.format.space import KeySpace
 from kvhal.store.allocator import Allocator
@@ -16,25 +17,34 @@ from kvhal.tiers.tier import Recency
 _HOLES_TRIED = 16
 
 
-class Record(NamedTuple):
+# There is one of each class below for every record that moves, so they are structs: those are made fastest.
+
+
+class Record(Struct, gc=False):
     """One record, as one request uses it."""
 
     key: bytes
     size_bytes: int
-    recency: Recency
+    payload_bytes: int
+    stamp_ns: int
+    rank: int
+    """With `stamp_ns`, its `Recency`."""
     space: KeySpace
 
+    @property
+    def recency(self) -> Recency:
+        return Recency(self.stamp_ns, self.stamp_ns - self.rank)
 
-@dataclass(eq=False, slots=True)
-class Slot:
+
+class Slot(Struct, eq=False, gc=False):
     """A record's bytes in the pool, while somebody has them pinned."""
 
     key: bytes
     row: int
     offset: int
     size_bytes: int
-    recency: Recency
-    """Of the use that pinned it first."""
+    use: Record
+    """The one that pinned it first."""
     published: bool
     """Whether it is in the index. Otherwise only its holders know it, and it is freed with their last pin."""
     pins: int = 1
@@ -57,7 +67,7 @@ class Pool:
         self.evictions = 0
         self.listeners: list[OnChange] = []
         self.index = Index()
-        self._memory = memory
+        self.memory = memory
         self._allocator = Allocator(len(memory))
         self._pinned: dict[int, Slot] = {}
         """By row."""
@@ -67,7 +77,7 @@ class Pool:
         return self.size_bytes - self._allocator.free_bytes
 
     def view(self, slot: Slot) -> memoryview:
-        return self._memory[slot.offset : slot.offset + slot.size_bytes]
+        return self.memory[slot.offset : slot.offset + slot.size_bytes]
 
     def emit(self, tier: str, key: bytes, held: bool) -> None:
         for listener in self.listeners:
@@ -97,10 +107,16 @@ class Pool:
                     return "busy"
                 continue
             victim = self.index.next_victim(self._pinned)
-            if victim is None or (spare_own and self._later_chunk_is_pinned(record.recency, victim)):
+            if victim is None or (spare_own and self._later_chunk_is_pinned(record, victim)):
                 return "busy"
-            if spare_own and record.recency.builds_on(self.index.ranks[victim]):
+            if spare_own and record.rank <= self.index.ranks[victim] <= record.stamp_ns:
                 return "full"
+            if (
+                self._allocator.sizes[victim] == record.size_bytes
+            ):  # The usual case: it takes the victim's place.
+                self._count_eviction(self.index.keys[row := victim])
+                self.index.remove(victim)
+                break
             self._evict(victim)
         return self._pin_row(record, row, published=False)
 
@@ -137,19 +153,19 @@ class Pool:
 
     def _pin_row(self, record: Record, row: int, *, published: bool) -> Slot:
         offset = self._allocator.offsets[row]
-        slot = Slot(record.key, row, offset, record.size_bytes, record.recency, published)
+        slot = Slot(record.key, row, offset, record.size_bytes, record, published)
         self._pinned[row] = slot
         self.pinned_bytes += slot.size_bytes
         return slot
 
-    def _later_chunk_is_pinned(self, recency: Recency, victim: int) -> bool:
+    def _later_chunk_is_pinned(self, record: Record, victim: int) -> bool:
         """Whether another shard of this prompt is ahead, and its record would be the victim but for a pin."""
         victim_rank = self.index.ranks[victim]
-        if victim_rank < recency.stamp_ns - MOST_RECORDS:  # The victim is of an older prompt.
+        if victim_rank < record.stamp_ns - MOST_RECORDS:  # The victim is of an older prompt.
             return False
-        later = min(recency.rank, victim_rank)
-        pins = (slot.recency for slot in self._pinned.values())
-        return any(pin.stamp_ns == recency.stamp_ns and pin.rank < later for pin in pins)
+        later = min(record.rank, victim_rank)
+        pins = (slot.use for slot in self._pinned.values())
+        return any(pin.stamp_ns == record.stamp_ns and pin.rank < later for pin in pins)
 
     def _evict(self, row: int) -> None:
         self._count_eviction(self.index.keys[row])
@@ -185,7 +201,7 @@ class Pool:
                 self._count_eviction(key)
             else:
                 into, out_of = allocator.offsets[target], allocator.offsets[row]
-                self._memory[into : into + length] = self._memory[out_of : out_of + length]
+                self.memory[into : into + length] = self.memory[out_of : out_of + length]
                 self.index.add(key, target, rank)
                 self.index.queue(target)
         for row in rows:

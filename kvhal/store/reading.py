@@ -5,23 +5,30 @@ from collections import deque
 from collections.abc import Sequence
 
 from kvhal.store.fetch import Fetch, Fetcher
-from kvhal.store.interface import WAIT_S, Leases, StoreError
+from kvhal.store.interface import MEMORY, WAIT_S, Leases, StoreError
 from kvhal.store.leases import LocalLease, Quota
 from kvhal.store.pool import Record, Slot
 from kvhal.tiers.guard import READS_AT_ONCE
 
-# The window starts at this many records. While they arrive it grows, up to the limits below, so that small
-# records move in large leases and yet a prompt that is gone evicts little.
+# The window starts at this many records and grows as they arrive, so a prompt that is gone evicts little.
 FIRST_WINDOW = 2 * READS_AT_ONCE
-_LARGEST_WINDOW = 256
-_LARGEST_WINDOW_BYTES = 16 << 20
+# It grows to what the tiers give in this time, which covers a round trip and the reader's waits for the GIL.
+_WINDOW_S = 0.05
+_SMALLEST_WINDOW_BYTES = 32 << 20
+_LARGEST_WINDOW = 4096
 # A lease waits for its records to add up to this, or to half of the window.
 _LEASE_BYTES = 4 << 20
+_IDLE_S = 0.1
 
 
 class Reading:
     def __init__(
-        self, records: Sequence[Record], quota: Quota, fetcher: Fetcher, timeout_s: float, held_together: bool
+        self,
+        records: Sequence[Record],
+        quota: Quota,
+        fetcher: Fetcher,
+        timeout_s: float,
+        held_together: bool,
     ) -> None:
         self._records, self._quota, self._fetcher, self._timeout_s = records, quota, fetcher, timeout_s
         self._pool, self._held_together = quota.pool, held_together
@@ -29,26 +36,33 @@ class Reading:
         self._unfetched: deque[int] = deque()
         """The records that memory lacked."""
         self._window: deque[tuple[int, Fetch]] = deque()
-        self._window_bytes = 0
-        self._delivered = 0
-        self._restarts = 0
-        self._first_sources: dict[int, str] = {}
-        """Where records came from before a restart, after which they are found in memory."""
-        self._moved_at = time.monotonic()
+        self._window_bytes = self._delivered = self._delivered_bytes = self._restarts = 0
+        self._dropped: dict[int, Fetch] = {}
+        """Fetches that left the window early. Their records are then in memory, but came from a tier."""
+        self._began_at = self._moved_at = time.monotonic()
 
-    def leases(self) -> Leases:
+    def leases(self, paused: dict["Reading", None]) -> Leases:
+        """It is listed in `paused` while its client has the turn."""
         try:
             while self._unseen or self._unfetched or self._window:
                 with self._pool.lock:
                     if self._pool.closed:
                         raise StoreError("tier_error")
+                    paused.pop(self, None)
                     # Memory goes first, as streaming the other records through the pool might evict it.
                     lease = self._from_memory() if self._unseen else self._from_tiers()
+                    paused[self] = None
                 if lease is not None:
                     yield lease
         finally:
             with self._pool.lock:
-                self._drop_window()
+                paused.pop(self, None)
+                self._rewind()
+
+    def give_up_borrowed_room(self) -> None:
+        """If its client is long away. No client has seen the window's slots, so they can be taken back."""
+        if self._quota.overdrawn and time.monotonic() - self._moved_at >= _IDLE_S:
+            self._rewind()
 
     def _from_memory(self) -> LocalLease | None:
         lease = LocalLease(self._quota)
@@ -73,59 +87,89 @@ class Reading:
             else:
                 self._pool.lock.wait(WAIT_S)
             return lease
-        if not self._pool.lock.wait_for(self._lease_is_ready, WAIT_S):
-            for _, fetch in self._window:
-                self._fetcher.abandon_if_stalled(fetch)
-        while self._window and (source := self._window[0][1].source) is not None:
-            index, fetch = self._window.popleft()
-            self._window_bytes -= fetch.slot.size_bytes
-            lease.add(index, fetch.slot, self._first_sources.pop(index, source))
-        self._delivered += len(lease.slots)
+        self._await_lease()
         self._moved_at = time.monotonic()
-        if not lease.slots and (failure := (fetch := self._window[0][1]).failure) is not None:
+        if (failure := (first := self._window[0][1]).failure) is not None:
             # A stalled tier may still write to these slots, so the next tier gets new ones.
-            farther = self._fetcher.next_level(fetch.record.key, fetch.level + 1, failure)
+            farther = self._fetcher.next_level(first.record.key, first.level + 1, failure)
             if failure != "timeout" or not isinstance(farther, int) or self._restarts >= farther:
                 raise StoreError(failure)
             self._restarts += 1
-            self._first_sources = {i: f.source for i, f in self._window if f.source} | self._first_sources
-            self._unfetched.extendleft(index for index, _ in reversed(self._window))
-            self._drop_window()
+            self._rewind()
+        room_bytes = self._quota.lease_room_bytes(self._window_bytes)
+        while self._window and (source := (fetch := self._window[0][1]).source) is not None:
+            leases_none = self._quota.held_bytes == self._window_bytes
+            if (room_bytes := room_bytes - fetch.slot.size_bytes) < 0 and not leases_none:
+                break
+            index, _ = self._window.popleft()
+            self._window_bytes -= fetch.slot.size_bytes
+            self._delivered_bytes += fetch.slot.size_bytes
+            lease.add(index, fetch.slot, self._dropped.pop(index, fetch).source or source)
+        self._delivered += len(lease.slots)
+        if lease.slots:
+            self._widen(may_fail=False)
+            self._fetcher.wake()  # The tiers work on while the client copies.
         return lease
 
-    def _widen(self) -> None:
-        """Start fetches, as far as the window, the quota and the pool allow."""
-        most = min(FIRST_WINDOW + self._delivered, _LARGEST_WINDOW)
-        while self._unfetched and len(self._window) < most:
-            record = self._records[self._unfetched[0]]
-            wide = len(self._window) >= FIRST_WINDOW and self._window_bytes >= _LARGEST_WINDOW_BYTES
-            if wide or not self._quota.allows(record.size_bytes):
+    def _await_lease(self) -> None:
+        deadline = time.monotonic() + WAIT_S
+        self._fetcher.collect()
+        while (last := self._last_lacking()) is not None:
+            if (left_s := deadline - time.monotonic()) <= 0:
+                for _, fetch in self._window:
+                    self._fetcher.abandon_if_stalled(fetch)
                 return
-            if (fetch := self._fetcher.join(record)) is None:
-                level = self._fetcher.next_level(record.key, 0, "missing")
-                slot = self._pool.allocate(record, spare_own=False) if isinstance(level, int) else None
-                if slot == "busy" or (self._window and not isinstance(slot, Slot)):
-                    return
-                if not isinstance(level, int) or not isinstance(slot, Slot):
-                    raise StoreError("no_room" if isinstance(level, int) else level)
-                fetch = self._fetcher.start(record, slot, level)
-            self._quota.charge(record.size_bytes)
-            self._window.append((self._unfetched.popleft(), fetch))
-            self._window_bytes += record.size_bytes
+            self._fetcher.wait(last, left_s)
+            self._fetcher.collect()
 
-    def _lease_is_ready(self) -> bool:
-        """If it is not, the last fetch that it lacks is asked to wake this thread."""
+    def _last_lacking(self) -> Fetch | None:
+        """Of the fetches that the next lease waits for."""
         last, size_bytes = None, 0
         for position, (_, fetch) in enumerate(self._window):
             if fetch.failure or size_bytes >= _LEASE_BYTES or 2 * position >= len(self._window):
                 break
             size_bytes += fetch.slot.size_bytes
             last = last if fetch.ended else fetch
-        if last is not None:
-            last.awaited = True
-        return last is None
+        return last
 
-    def _drop_window(self) -> None:
+    def _widen(self, *, may_fail: bool = True) -> None:
+        """Start fetches, as far as the window, the quota and the pool allow."""
+        window, quota, fetcher = self._window, self._quota, self._fetcher
+        most = min(FIRST_WINDOW + 2 * self._delivered, _LARGEST_WINDOW)
+        rate = self._delivered_bytes / max(time.monotonic() - self._began_at, _WINDOW_S / 4)
+        most_bytes = max(rate * _WINDOW_S, _SMALLEST_WINDOW_BYTES)
+        while self._unfetched and len(window) < most:
+            record = self._records[self._unfetched[0]]
+            size_bytes = record.size_bytes
+            if len(window) >= FIRST_WINDOW and self._window_bytes >= most_bytes:
+                return
+            if not (quota.allows(size_bytes) or self._may_borrow(size_bytes)):
+                return
+            if (fetch := fetcher.join(record)) is None:
+                level = fetcher.next_level(record.key, 0, "missing")
+                slot = self._pool.allocate(record, spare_own=False) if isinstance(level, int) else None
+                if not isinstance(level, int) or not isinstance(slot, Slot):
+                    if slot == "busy" or window or not may_fail:
+                        return
+                    raise StoreError("no_room" if isinstance(level, int) else level)
+                fetch = fetcher.start(record, slot, level)
+            quota.charge(size_bytes)
+            window.append((self._unfetched.popleft(), fetch))
+            self._window_bytes += size_bytes
+
+    def _may_borrow(self, size_bytes: int) -> bool:
+        """While nothing else uses the pool, half of it may be read into as the other half is copied from."""
+        pool = self._pool
+        alone = pool.pinned_bytes == self._quota.held_bytes and not self._held_together
+        leaves_some = pool.pinned_bytes + size_bytes <= pool.size_bytes - pool.size_bytes // 16
+        return alone and leaves_some and self._window_bytes + size_bytes <= pool.size_bytes // 2
+
+    def _rewind(self) -> None:
+        """Let go of the window's slots. Its records are the next to be fetched."""
         self._quota.unpin([fetch.slot for _, fetch in self._window])
-        self._window.clear()
+        while self._window:
+            index, fetch = self._window.pop()
+            self._unfetched.appendleft(index)
+            if fetch.source != MEMORY:
+                self._dropped[index] = fetch
         self._window_bytes = 0

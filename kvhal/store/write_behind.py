@@ -2,17 +2,19 @@
 
 import contextlib
 import time
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, islice
 from typing import NamedTuple, TypeVar
 
-from kvhal.format.record import seal
+from kvhal.format.record import write_header
 from kvhal.stats import Stats
 from kvhal.store.interface import MOST_RECORDS, WAIT_S
 from kvhal.store.pool import Pool, Record, Slot
 from kvhal.tiers.guard import GuardedTier
 from kvhal.tiers.health import Kind
+from kvhal.tiers.read_queue import write_checksums
 
 Result = TypeVar("Result")
 
@@ -20,6 +22,10 @@ Result = TypeVar("Result")
 _PERIOD_S = 10.0
 _TOUCHES_PER_CALL = 4096
 _MOST_QUEUED_DELETIONS = 4096
+_MOST_WRITES_PER_CALL = 64  # The disk tier has a file open for each.
+# A call that hangs keeps its slots, and one that is long looks hung. So it takes at most these shares.
+_CALL_SHARE_OF_POOL = 1 / 8
+_CALL_SHARE_OF_TIMEOUT = 1 / 10
 
 
 class _Write(NamedTuple):
@@ -36,7 +42,11 @@ class WriteBehind:
         self.backlog_bytes = 0
         """The bytes of the pool that wait for this tier."""
         self._pool, self._stats = pool, stats
-        self._writes: deque[_Write] = deque()
+        self._runs: dict[object, dict[bytes, _Write]] = {}
+        """The writes that have not begun, by key, under the job that will do them."""
+        self._open_run: dict[bytes, _Write] | None = None
+        """The run that takes further writes. None does once another job follows, so jobs keep their order."""
+        self._writes_per_call = 1
         # A use of a record, and whether memory held it then. A later use replaces an earlier one.
         self._due_uses: dict[bytes, tuple[Record, bool]] = {}
         self._held_uses: dict[bytes, tuple[Record, bool]] = {}
@@ -44,7 +54,7 @@ class WriteBehind:
         self._writes_since_report = 0
         self._period_began = time.monotonic()
         self._closed = False
-        tier.on_tick = self.tick
+        tier.on_tick.append(self.tick)
         tier.tier.on_removed = self._note_removal
 
     def has_room(self, size_bytes: int, held_bytes: int = 0) -> bool:
@@ -70,8 +80,10 @@ class WriteBehind:
             self._report_held_uses()
         slot.pins += 1
         self.backlog_bytes += slot.size_bytes
-        self._writes.append(_Write(record, slot, on_dropped))
-        self._run(self._write_next)
+        if (run := self._open_run) is None or record.key in run:
+            run = self._runs[name := object()] = {}
+            self._run(partial(self._write_run, name))
+        run[record.key], self._open_run = _Write(record, slot, on_dropped), run
 
     def touch(self, records: Sequence[Record], in_memory: Sequence[bool]) -> None:
         """Mark records as used, and give the tier those that it lacks and memory has."""
@@ -79,16 +91,15 @@ class WriteBehind:
             return
         fresh = {}
         for use in zip(records, in_memory, strict=True):
-            key, rank = use[0].key, use[0].recency.rank
+            key, rank = use[0].key, use[0].rank
             if (reported := self._reported_ranks.get(key)) is None:
-                fresh[key] = use
+                fresh[key], self._reported_ranks[key] = use, rank
             elif reported < rank:
-                self._held_uses[key] = use
-            self._reported_ranks[key] = max(rank, reported or 0)
+                self._held_uses[key], self._reported_ranks[key] = use, rank
         self._report(fresh)
 
     def delete(self, key: bytes) -> None:
-        if self.tier.writer.unfinished < len(self._writes) + _MOST_QUEUED_DELETIONS:
+        if self.tier.writer.unfinished < len(self._runs) + _MOST_QUEUED_DELETIONS:
             self._run(partial(self._change, "write", [key], partial(self.tier.tier.delete, key)))
 
     def tick(self) -> None:
@@ -115,8 +126,13 @@ class WriteBehind:
 
     def _shed(self) -> None:
         """Drop the writes that have not begun, so that they hold none of the pool."""
-        while self._writes:
-            self._finish(self._writes.pop(), written=False)
+        for run in self._runs.values():
+            self._drop(run)
+
+    def _drop(self, run: dict[bytes, _Write]) -> None:
+        while run:
+            self._finish(run.popitem()[1], written=False)
+            self._pool.lock.notify_all()
 
     def _note_removal(self, key: bytes) -> None:
         with self._pool.lock:
@@ -124,6 +140,7 @@ class WriteBehind:
             self._pool.emit(self.tier.name, key, False)
 
     def _run(self, job: Callable[[], object]) -> None:
+        self._open_run = None
         if not self._closed:
             self.tier.writer.run(job)
 
@@ -143,26 +160,52 @@ class WriteBehind:
 
     # The methods below run on the tier's thread.
 
-    def _write_next(self) -> None:
-        with self._pool.lock:
-            write = self._writes.popleft() if self._writes else None
-        if write is not None:
-            self._write(write)
-
-    def _write(self, write: _Write) -> bool:
-        (record, slot, _), written = write, False
+    def _write_run(self, name: object) -> None:
         try:
-            if not slot.withdrawn:
-                view = self._pool.view(slot)
-                if not slot.sealed:  # The write's pin proves that the bytes are still the record's.
-                    seal(view, record.key, record.space.payload_bytes, record.space.description)
-                    slot.sealed = True
-                operation = partial(self.tier.tier.write, record.key, view, record.recency)
-                written = bool(self._change("write", [record.key], operation))
+            while writes := self._take(self._runs[name]):
+                began, took_all = time.monotonic(), self._write(writes)
+                rate = len(writes) / (time.monotonic() - began + 1e-6) if took_all else 0
+                fitting = int(rate * self.tier.timeout_s * _CALL_SHARE_OF_TIMEOUT)
+                self._writes_per_call = max(1, min(fitting, _MOST_WRITES_PER_CALL))
         finally:
             with self._pool.lock:
-                self._finish(write, written=written)
-        return written
+                self._drop(self._runs.pop(name))
+
+    def _take(self, run: dict[bytes, _Write]) -> list[_Write]:
+        """The run's first write, and those that fit in one call with it."""
+        most_bytes = min(self.tier.tier.write_batch_bytes, self._pool.size_bytes * _CALL_SHARE_OF_POOL)
+        with self._pool.lock:
+            if run is self._open_run:
+                self._open_run = None
+            writes = list(islice(run.values(), self._writes_per_call))
+            count = bisect_right(list(accumulate(write.slot.size_bytes for write in writes)), most_bytes)
+            return [run.pop(write.record.key) for write in writes[: max(count, 1)]]
+
+    def _write(self, writes: list[_Write]) -> bool:
+        """Whether the tier took all."""
+        written: dict[bytes, bool] = {}
+        try:
+            wanted = [(record, slot) for record, slot, _ in writes if not slot.withdrawn]
+            self._seal([(record, slot) for record, slot in wanted if not slot.sealed])
+            batch = [(record.key, self._pool.view(slot), record.recency) for record, slot in wanted]
+            if keys := [record.key for record, _ in wanted]:
+                answers = self._change("write", keys, partial(self.tier.tier.write_many, batch))
+                written.update(zip(keys, answers or (), strict=False))
+        finally:
+            with self._pool.lock:
+                for write in writes:
+                    self._finish(write, written=written.get(write.record.key, False))
+                self._pool.lock.notify_all()
+        return sum(map(bool, written.values())) == len(writes)
+
+    def _seal(self, unsealed: list[tuple[Record, Slot]]) -> None:
+        """The writes' pins prove that the bytes are still the records'."""
+        views = [self._pool.view(slot) for _, slot in unsealed]
+        for view, (record, _) in zip(views, unsealed, strict=True):
+            write_header(view, record.key, record.payload_bytes, record.space.description)
+        write_checksums(views)
+        for _, slot in unsealed:
+            slot.sealed = True
 
     def _finish(self, write: _Write, *, written: bool) -> None:
         if written:
@@ -174,7 +217,6 @@ class WriteBehind:
                 self._count_unwritten(write.record)
         self.backlog_bytes -= write.slot.size_bytes
         self._pool.unpin([write.slot])
-        self._pool.lock.notify_all()
 
     def _touch_due(self) -> None:
         with self._pool.lock:
@@ -196,13 +238,13 @@ class WriteBehind:
     def _refill(self, records: list[Record]) -> None:
         """It stops at the first that the tier declines, as the later chunks would not hit without it."""
         with self._pool.lock:
-            queued = {write.record.key for write in self._writes} if records else set()
+            queued = set().union(*self._runs.values()) if records else set()
         for record in records:
             with self._pool.lock:
                 if self._closed or record.key in queued or (slot := self._pool.pin(record)) is None:
                     continue
                 self.backlog_bytes += slot.size_bytes
-            if not self._write(_Write(record, slot, lambda: None)):
+            if not self._write([_Write(record, slot, lambda: None)]):
                 return
 
     def _change(self, kind: Kind, keys: Sequence[bytes], operation: Callable[[], Result]) -> Result | None:

@@ -58,7 +58,7 @@ class Writing:
         while self._todo and len(lease.slots) < _LARGEST_LEASE and size_bytes < max(most_bytes, 1):
             record = self._records[self._todo[0]]
             if self._pool.index.row_of(record.key) is not None:
-                self._pool.index.raise_rank(record.key, record.recency.rank)
+                self._pool.index.raise_rank(record.key, record.rank)
                 lease.written_by_others.append(self._todo.popleft())
                 self._moved_at = self._others_since = now
                 continue
@@ -87,7 +87,7 @@ class Writing:
             if self._filling.get(slot.key) is slot:
                 del self._filling[slot.key]
             if filled:
-                self._pool.publish(slot, (record := self._records[index]).recency.rank)
+                self._pool.publish(slot, (record := self._records[index]).rank)
                 for queue in self._queues if slot.published else ():
                     queue.put(record, slot, partial(self._complete.discard, queue), fits=queue in takers)
         self._pool.lock.notify_all()

@@ -15,7 +15,7 @@ _KEEPALIVE_S = 60
 
 
 class SocketPool:
-    """Idle connections to servers. Any thread may use it."""
+    """An idle connection to each server, which shows that it runs. Any thread may use it."""
 
     def __init__(self, timeout_s: float, connect_s: float) -> None:
         self._timeout_s, self._connect_s = timeout_s, connect_s
@@ -36,36 +36,23 @@ class SocketPool:
             self._discard(lambda connection: connection.fileno() in ended)
             unknown = set(addresses).difference(self._idle.values())
         for address in unknown:
-            self.give_back(self._connect(address), address)
-
-    def take(self, address: Address) -> socket.socket:
-        """Its calls raise `BlockingIOError` after the time-out."""
-        with self._lock:
-            for connection, server in self._idle.items():
-                if server == address:
-                    del self._idle[connection]
-                    return connection
-        return self._connect(address)
-
-    def give_back(self, connection: socket.socket, address: Address) -> None:
-        with self._lock:
-            self._idle[connection] = address
-            self._discard(lambda _: self._closed)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._discard(lambda _: True)
+            connection = self.connect(address)
+            with self._lock:
+                self._idle[connection] = address
+                self._discard(lambda _: self._closed)
 
     def close(self) -> None:
-        self._closed = True
-        self.clear()
+        with self._lock:
+            self._closed = True
+            self._discard(lambda _: True)
 
     def _discard(self, unwanted: Callable[[socket.socket], bool]) -> None:
         for connection in list(filter(unwanted, self._idle)):
             del self._idle[connection]
             connection.close()
 
-    def _connect(self, address: Address) -> socket.socket:
+    def connect(self, address: Address) -> socket.socket:
+        """A connection that is the caller's. Its calls fail with `EAGAIN` after the time-out."""
         try:
             connection = socket.create_connection(address, self._connect_s)
         except (OSError, ValueError, OverflowError) as error:

@@ -32,8 +32,10 @@ class GuardedTier:
         self.name = tier.name
         self.host_local = tier.host_local
         self.health = Health(tier.name, timeout_s, stats)
-        self.on_tick: Callable[[], object] | None = None
-        """Called on the watchdog's thread each time that the tier's health has been judged."""
+        self.on_tick: list[Callable[[], object]] = []
+        """Called on the watchdog's thread each time that the tier's health is about to be judged."""
+        self.native_threads = 0
+        """Those that read records beside `readers`."""
         # A look-up does not queue behind the reads of other requests, nor a probe behind either.
         sizes = {"read": READS_AT_ONCE, "write": 1, "ask": LOOK_UPS_AT_ONCE, "probe": 1}
         with contextlib.ExitStack() as undo:
@@ -43,7 +45,7 @@ class GuardedTier:
                 for job, threads in sizes.items()
             )
             self._close_all = undo.pop_all().close
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self.closed = False
 
     def start(self, *, prepare: bool) -> None:
@@ -52,11 +54,11 @@ class GuardedTier:
             call, job = self.health.begin("write", ()), self.writer.submit(self.tier.prepare)
             job.add_done_callback(lambda _: self.health.end(call, None, proves_health=not job.exception()))
             try:
-                job.result(self._timeout_s)
+                job.result(self.timeout_s)
             except SetupError:
                 raise
             except Exception as error:  # noqa: BLE001 - a tier that is down at the start may come up later
-                self.health.fail_at_start(call, str(error) or f"no answer in {self._timeout_s:g} s")
+                self.health.fail_at_start(call, str(error) or f"no answer in {self.timeout_s:g} s")
         start_thread(f"kvhal-{self.name}-watch", partial(_watch, weakref.ref(self), self.health.tick_s))
 
     @property
@@ -83,7 +85,7 @@ class GuardedTier:
         while not futures.wait([job], self.health.tick_s / 2).done:
             if not worthwhile():
                 job.cancel()
-                limit = "" if self.health.silent else f" within the timeout of {self._timeout_s:g} s"
+                limit = "" if self.health.silent else f" within the timeout of {self.timeout_s:g} s"
                 raise TimeoutError(f"no answer{limit}")
         return job.result()
 
@@ -92,7 +94,7 @@ class GuardedTier:
         answers: list[str | None] = [None] * len(keys)
         if not (keys and self.readable):
             return answers
-        deadline = time.monotonic() + self._timeout_s + 2 * self.health.tick_s
+        deadline = time.monotonic() + self.timeout_s + 2 * self.health.tick_s
         parts = [slice(at, at + _KEYS_PER_LOOK_UP) for at in range(0, len(keys), _KEYS_PER_LOOK_UP)]
         # `call` and the judge log and count a failure.
         with contextlib.suppress(Exception), contextlib.ExitStack() as unasked:
@@ -116,11 +118,11 @@ class GuardedTier:
         return [self.name if held else None for _, held in zip(keys, answers, strict=True)]
 
     def _tick(self) -> None:
+        for callback in self.on_tick:
+            callback()
         if (keys := self.health.judge()) is not None:
             with contextlib.suppress(ClosedError):
                 self._prober.run(partial(self._probe, keys))
-        if self.on_tick is not None:
-            self.on_tick()
 
     def _probe(self, keys: Sequence[bytes]) -> None:
         failure = None
@@ -129,7 +131,8 @@ class GuardedTier:
         except Exception as error:  # noqa: BLE001 - a tier may raise anything
             failure = error
         if not self.closed:
-            self.health.end_probe(failure, {"read": self.readers.threads, "look-up": self._askers.threads})
+            readers = max(self.readers.threads, self.native_threads)
+            self.health.end_probe(failure, {"read": readers, "look-up": self._askers.threads})
 
 
 def _watch(reference: "weakref.ref[GuardedTier]", tick_s: float) -> None:

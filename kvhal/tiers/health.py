@@ -9,10 +9,10 @@ import logging
 import math
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from kvhal.format.record import KEY_BYTES
 from kvhal.stats import Stats
@@ -89,7 +89,7 @@ class Health:
         self._writing = _Breaker(f"Writing the {name} tier", "Saves to it stop until it works again.")
         self._calls: dict[Call, None] = {}
         """The calls that are running, the oldest first."""
-        self._overdue = Counter[Kind]()
+        self._overdue: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._moved_s = 0.0
         """When a record was last read or written."""
         self._probe_began_s: float | None = None
@@ -101,7 +101,7 @@ class Health:
 
     @property
     def readable(self) -> bool:
-        return not self._reading.tripped
+        return self._reading.failures < _FAILURES_TO_TRIP
 
     @property
     def stalled(self) -> bool:

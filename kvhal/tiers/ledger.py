@@ -21,10 +21,10 @@ _LONGEST_POLL_S = 0.005
 
 
 class Usage:
-    """The counts, while the folder's lock is held."""
+    """The counts, while the folder's lock is held. They are saved as it is let go."""
 
-    def __init__(self, descriptor: int, counts: list[int]) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, counts: list[int], *, saved: bool) -> None:
+        self._descriptor, self._saved = descriptor, saved
         self._counts = counts
         self.total_bytes = sum(counts)
 
@@ -34,12 +34,13 @@ class Usage:
     def set(self, bucket: int, size_bytes: int) -> None:
         if size_bytes != self._counts[bucket]:
             self.total_bytes += size_bytes - self._counts[bucket]
-            self._counts[bucket] = size_bytes
-            self.save()
+            self._counts[bucket], self._saved = size_bytes, False
 
     def save(self) -> None:
-        data = _COUNTS.pack(*self._counts)
-        os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), 0)
+        if not self._saved:
+            data = _COUNTS.pack(*self._counts)
+            os.pwrite(self._descriptor, data + xxhash.xxh3_64_digest(data), 0)
+            self._saved = True
 
 
 def read(file: Path) -> list[int] | None:
@@ -73,12 +74,12 @@ def locked(file: Path, recount: Callable[[int], int]) -> Iterator[Usage]:
     descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         _lock(descriptor)
-        if counts := _parse(descriptor):
-            usage = Usage(descriptor, counts)
-        else:
-            usage = Usage(descriptor, [recount(bucket) for bucket in range(BUCKETS)])
+        counts = _parse(descriptor)
+        usage = Usage(descriptor, counts or list(map(recount, range(BUCKETS))), saved=bool(counts))
+        try:
+            yield usage
+        finally:
             usage.save()
-        yield usage
     finally:
         with contextlib.suppress(OSError):  # A forked child may share the descriptor, and so the lock.
             fcntl.flock(descriptor, fcntl.LOCK_UN)

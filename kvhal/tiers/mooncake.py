@@ -6,7 +6,6 @@ the outcome of real calls counts.
 
 import atexit
 import contextlib
-import ctypes
 import logging
 import math
 import mmap
@@ -24,6 +23,7 @@ from kvhal.config.remote_url import RemoteUrl
 from kvhal.config.values import format_size
 from kvhal.errors import SetupError
 from kvhal.format.record import VERSION
+from kvhal.native import address_of
 from kvhal.tiers.connections import Address, NativeClient, SocketPool
 from kvhal.tiers.mooncake_config import read_config
 from kvhal.tiers.registry import import_client
@@ -284,7 +284,3 @@ def _address(match: re.Match[str]) -> Address:
 
 def name_of(key: bytes) -> str:
     return _PREFIX + key.hex()
-
-
-def address_of(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

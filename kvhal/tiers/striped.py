@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
-from kvhal.tiers.tier import Recency, Tier
+from kvhal.tiers.read_queue import ReadQueue
+from kvhal.tiers.tier import Recency, Tier, Write
 
 Asked = TypeVar("Asked")
 
@@ -12,6 +13,7 @@ class StripedTier(Tier):
     def __init__(self, stripes: Sequence[Tier]) -> None:
         self._stripes = stripes
         self.name, self.host_local = stripes[0].name, stripes[0].host_local
+        self.write_batch_bytes = stripes[0].write_batch_bytes
         for stripe in stripes:
             stripe.on_removed = lambda key: self.on_removed(key) if self.on_removed else None
 
@@ -27,6 +29,14 @@ class StripedTier(Tier):
 
     def write(self, key: bytes, record: memoryview, recency: Recency) -> bool:
         return self._stripe(key).write(key, record, recency)
+
+    def write_many(self, writes: Sequence[Write]) -> list[bool]:
+        return self._ask_each(
+            [key for key, _, _ in writes], writes, lambda stripe, some: stripe.write_many(some)
+        )
+
+    def _queue_for(self, key: bytes, size_bytes: int) -> tuple[ReadQueue, bytes] | None:
+        return self._stripe(key)._queue_for(key, size_bytes)
 
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
         return self._ask_each([key for key, _ in uses], uses, lambda stripe, some: stripe.touch(some))

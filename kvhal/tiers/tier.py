@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from kvhal.tiers.read_queue import ReadQueue
+
 
 class Recency(NamedTuple):
     """When a prompt was used, and a record's place in it. The lowest rank is evicted first.
@@ -23,6 +25,10 @@ class Recency(NamedTuple):
         return self.rank <= rank <= self.stamp_ns
 
 
+Write = tuple[bytes, memoryview, Recency]
+"""The arguments of `Tier.write`."""
+
+
 class AbandonedReadError(OSError):
     """A read that failed and cannot be cancelled. Bytes may yet land in its buffer, so it is not reused."""
 
@@ -38,6 +44,8 @@ class Tier(ABC):
     name: str
     host_local: bool = False
     """Another host with the same settings may see other contents."""
+    write_batch_bytes: int = 0
+    """How much one `write_many` may be given, beyond one record. It is timed as one call."""
     on_removed: Callable[[bytes], None] | None = None
     """Set by the engine. A tier calls it, if it can, with each key that it evicts or deletes."""
 
@@ -68,6 +76,14 @@ class Tier(ABC):
         True means that the key has a whole record, not that another writer has begun one. If it had one
         already, either may stay.
         """
+
+    def write_many(self, writes: Sequence[Write]) -> list[bool]:
+        """As `write` for each, for a tier that saves work on a batch. No key comes twice."""
+        return [self.write(*write) for write in writes]
+
+    def _queue_for(self, key: bytes, size_bytes: int) -> tuple[ReadQueue, bytes] | None:
+        """For kvhal's own tiers: where native code reads the record, and its request. It must not block."""
+        return None
 
     @abstractmethod
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:

@@ -17,11 +17,12 @@ from typing import Any
 
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.format.record import KEY_BYTES, VERSION
+from kvhal.tiers import read_queue
 from kvhal.tiers.connections import Address, NativeClient, SocketPool
 from kvhal.tiers.registry import import_client
 from kvhal.tiers.shared_clock import SharedClock
-from kvhal.tiers.tier import Recency, Tier
-from kvhal.tiers.valkey_direct import DirectReader
+from kvhal.tiers.tier import Recency, Tier, Write
+from kvhal.tiers.valkey_direct import encode, open_read_queue
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ _REFUSALS = {
 
 class ValkeyTier(Tier):
     name = "valkey"
+    write_batch_bytes = 8 << 20
 
     def __init__(self, url: RemoteUrl, timeout_s: float) -> None:
         if not (scheme := _SCHEME.fullmatch(url.scheme)):
@@ -75,8 +77,9 @@ class ValkeyTier(Tier):
         # it reconnects by itself, and the library never frees one.
         self._mover, self._asker = (NativeClient(lambda: self._create(self._cluster)) for _ in range(2))
         self._sockets = SocketPool(timeout_s, min(timeout_s, _CONNECT_MS / 1000))
-        self._direct = DirectReader(url, self._sockets)
-        self._direct_failed = self._full = self._closed = False
+        self._library = None if self._tls else read_queue.library()
+        self._read_queues: dict[Address, read_queue.ReadQueue] = {}
+        self._full = self._closed = False
         self._clock = SharedClock()
         self._cursors: dict[Address | None, bytes] = {}
         self._nodes: list[Address] = []
@@ -109,8 +112,6 @@ class ValkeyTier(Tier):
 
     def read(self, key: bytes, into: memoryview) -> int | None:
         """A hit takes one command."""
-        if not self._tls and self._read_directly(key, into):
-            return len(into)
         head, lengths = bytearray(_LONGEST_NUMBER_BYTES), None
         with self._connection() as client:
             try:
@@ -130,8 +131,7 @@ class ValkeyTier(Tier):
             return False
         if self.contains([key])[0]:
             return True
-        contents = [b"%d" % len(record), *parts_of(record)]
-        values = dict(zip(names_of(key, len(record)), contents, strict=True))
+        values = _values_of(key, record)
         with self._connection() as client:
             written = self._set(client, values, [(key, recency)])
             for share in _VICTIM_SHARES:
@@ -142,6 +142,19 @@ class ValkeyTier(Tier):
             log.warning("%s is full, so saves to it are dropped until it has room", self._url)
         self._full = not written
         return written
+
+    def write_many(self, writes: Sequence[Write]) -> list[bool]:
+        """One command for all, unless the server is full: then each record makes its own room."""
+        if len(writes) > 1 and not self._full:
+            whole = self._whole([key for key, _, _ in writes], "EXISTS")
+            new = [write for write in writes if write[0] not in whole]
+            values = {
+                name: value for key, record, _ in new for name, value in _values_of(key, record).items()
+            }
+            with self._connection() as client:
+                if not new or self._set(client, values, [(key, recency) for key, _, recency in new]):
+                    return [True] * len(writes)
+        return super().write_many(writes)
 
     def touch(self, uses: Sequence[tuple[bytes, Recency]]) -> list[bool]:
         # Backwards, so that a prompt's start is the last of it to be used.
@@ -185,6 +198,8 @@ class ValkeyTier(Tier):
         self._closed = True
         for opened in (self._sockets, self._mover, self._asker):
             opened.close()
+        for queue in list(self._read_queues.values()):
+            queue.close()
 
     def _set(self, client: Any, values: Mapping[bytes, object], uses: list[tuple[bytes, Recency]]) -> bool:
         """Set the values, and each use's rank. False if the server is full."""
@@ -231,23 +246,15 @@ class ValkeyTier(Tier):
             for key in records:
                 self.on_removed(key)
 
-    def _read_directly(self, key: bytes, into: memoryview) -> bool:
-        """False leaves the record to the library, which tells a miss from damage and follows a moved key."""
-        if self._closed or not into or (address := self._owner(key)) is None:
-            return False
-        try:
-            if self._direct.read(address, names_of(key, len(into)), b"%d" % len(into), parts_of(into)):
-                self._direct_failed = False
-                return True
-        except TimeoutError as error:
-            self._owners = []
-            raise ConnectionError(f"{self._url}: {error}") from None
-        except OSError as error:
-            if not self._direct_failed:
-                log.info("A direct read from %s failed (%s), so its client library tries", self._url, error)
-            self._direct_failed = True
-        self._owners = []
-        return False
+    def _queue_for(self, key: bytes, size_bytes: int) -> tuple[read_queue.ReadQueue, bytes] | None:
+        if self._closed or self._library is None or (address := self._owner(key)) is None:
+            return None
+        if address not in self._read_queues:
+            queue = open_read_queue(
+                self._url, address, self._sockets, PART_BYTES, self._library, self._owners.clear
+            )
+            self._read_queues[address] = queue
+        return self._read_queues[address], encode([b"MGET", *names_of(key, size_bytes)])
 
     def _owner(self, key: bytes) -> Address | None:
         if not self._cluster:
@@ -258,10 +265,10 @@ class ValkeyTier(Tier):
     def _check_ports(self, client: Any) -> None:
         """Raises at once if the server, or any primary of a Cluster, takes no connection."""
         try:
-            owners = (self._owners or self._find_owners(client)) if self._cluster else []
+            owners = (self._owners[:] or self._find_owners(client)) if self._cluster else []
             self._sockets.check([address for _, address in owners] if self._cluster else self._seeds)
         except ConnectionError as error:
-            self._owners = []  # A replica may take over.
+            self._owners.clear()  # A replica may take over.
             raise ConnectionError(f"{self._url}: {error}") from None
 
     def _find_owners(self, client: Any) -> list[tuple[range, Address]]:
@@ -279,7 +286,7 @@ class ValkeyTier(Tier):
             if nodes[0][0] not in (None, b"", b"?")
         ]
         self._nodes = [node for _, nodes in shares for node in nodes]
-        self._owners = owners = [(slots, nodes[0]) for slots, nodes in shares]
+        self._owners[:] = owners = [(slots, nodes[0]) for slots, nodes in shares]
         return owners
 
     def _whole(self, keys: Sequence[bytes], counting_command: str) -> dict[bytes, int]:
@@ -377,6 +384,10 @@ def hash_slot(key: bytes) -> int:
 
 def parts_of(record: memoryview) -> list[memoryview]:
     return [record[start : start + PART_BYTES] for start in range(0, len(record), PART_BYTES)]
+
+
+def _values_of(key: bytes, record: memoryview) -> dict[bytes, object]:
+    return dict(zip(names_of(key, len(record)), [b"%d" % len(record), *parts_of(record)], strict=True))
 
 
 def _head_name(key: bytes) -> bytes:

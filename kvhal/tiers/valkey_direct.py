@@ -1,54 +1,40 @@
-"""Reads a whole record from a Valkey server's socket straight into its slot.
+"""Reads records from a Valkey server's socket straight into their slots.
 
 The client library stages every value, which costs many times what the socket does. A hit's reply is known in
-advance but for the record's own bytes, so nothing is parsed here: any other reply is left to the library.
+advance but for the record's own bytes, so nothing is parsed: any other reply is left to the library.
 """
 
+import contextlib
 import socket
-import weakref
-from collections import deque
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.tiers.connections import Address, SocketPool
-
-# A socket holds a few MiB at most, so more buffers than this would never be filled by one call.
-_BUFFERS_PER_CALL = 32
+from kvhal.tiers.read_queue import Library, ReadQueue
 
 
-class DirectReader:
-    """Thread-safe. Each read has a connection to itself, which is used again only after a whole reply."""
+def open_read_queue(
+    url: RemoteUrl,
+    address: Address,
+    sockets: SocketPool,
+    part_bytes: int,
+    library: Library,
+    on_failure: Callable[[], object],
+) -> ReadQueue:
+    """Each request is an `MGET` of a record's head and parts. Each thread has a connection to itself."""
+    login = login_commands(url)
 
-    def __init__(self, url: RemoteUrl, sockets: SocketPool) -> None:
-        self._login, self._sockets = login_commands(url), sockets
-        self._logged_in = weakref.WeakSet[socket.socket]()
+    def serve(library: Library, queue: object) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(on_failure)
+            connection = stack.enter_context(sockets.connect(address))
+            connection.sendall(b"".join(map(encode, login)), socket.MSG_NOSIGNAL)
+            greeting = b"+OK\r\n" * len(login)
+            library.blocking.kvhal_read_valkey(
+                queue, library.xxhash, connection.fileno(), greeting, part_bytes
+            )
 
-    def read(
-        self, address: Address, names: Sequence[bytes], head: bytes, parts: Sequence[memoryview]
-    ) -> bool:
-        """False unless the server has just that head, and parts of just those sizes.
-
-        Raises `TimeoutError` if it falls silent, and another `OSError` if the connection fails.
-        """
-        connection, whole = self._sockets.take(address), False
-        login = [] if connection in self._logged_in else self._login
-        self._logged_in.add(connection)
-        frames = [b"\r\n$%d\r\n" % len(part) for part in parts] + [b"\r\n"]
-        frames[0] = b"+OK\r\n" * len(login) + b"*%d\r\n$%d\r\n%b" % (len(names), len(head), head) + frames[0]
-        try:
-            request = b"".join(map(encode, [*login, [b"MGET", *names]]))
-            connection.sendall(request, socket.MSG_NOSIGNAL)
-            whole = _receive(connection, frames, parts)
-        except BlockingIOError:
-            self._sockets.clear()  # The others may be as dead, and each would cost a time-out.
-            raise TimeoutError("a read got no answer within the timeout") from None
-        finally:
-            if whole:
-                self._sockets.give_back(connection, address)
-            else:
-                connection.close()
-        return whole
+    return ReadQueue("kvhal-valkey-stream", serve, library)
 
 
 def login_commands(url: RemoteUrl) -> list[list[bytes]]:
@@ -62,24 +48,3 @@ def login_commands(url: RemoteUrl) -> list[list[bytes]]:
 
 def encode(words: Sequence[bytes]) -> bytes:
     return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
-
-
-def _receive(connection: socket.socket, frames: Sequence[bytes], parts: Sequence[memoryview]) -> bool:
-    """A frame goes before each part and after the last. It stops at the first byte of one that differs."""
-    pending: deque[tuple[memoryview, bytes]] = deque()
-    for frame, part in zip(frames, [*parts, None], strict=True):
-        pending.append((memoryview(bytearray(len(frame))), frame))
-        if part is not None:
-            pending.append((part, b""))
-    while pending:
-        count = connection.recvmsg_into([buffer for buffer, _ in islice(pending, _BUFFERS_PER_CALL)])[0]
-        if not count:
-            raise ConnectionResetError("the server hung up")
-        while count:
-            buffer, expected = pending.popleft()
-            if expected and buffer[:count] != expected[:count]:
-                return False
-            if count < len(buffer):
-                pending.appendleft((buffer[count:], expected[count:]))
-            count = max(count - len(buffer), 0)
-    return True

@@ -74,7 +74,7 @@ def test_wrong_bytes_get_no_speed(capsys, folder, monkeypatch):
     assert (report["results"], report["failures"]) == ([], ["disk: a restore gave wrong bytes"])
 
 
-def test_a_miss_gets_no_speed(capsys, folder, monkeypatch):
+def test_a_miss_gets_no_speed(capsys, folder, monkeypatch, python_reads):
     monkeypatch.setattr(DiskTier, "read", lambda *_: None)
     report = report_of(capsys, "--disk-path", folder, status=1)
     assert (report["results"], report["failures"]) == ([], ["disk: a restore stopped at token 0: missing"])

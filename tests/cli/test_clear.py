@@ -168,7 +168,7 @@ def test_a_store_under_way_leaves_nothing_behind(clear, rig, storage, folder):
     assert_gone(rig, storage, folder)
 
 
-def test_a_read_under_way_does_not_refill_memory(clear, rig, storage, folder, monkeypatch):
+def test_a_read_under_way_does_not_refill_memory(clear, rig, storage, folder, monkeypatch, python_reads):
     rig.store(PROMPT)
     clear("--tier", "memory")
     read, reads, over = DiskTier.read, [], threading.Event()

@@ -177,7 +177,7 @@ def test_a_tier_that_the_sidecar_cannot_write_is_failing(
         raise OSError("no space left")
 
     open_sidecar(disk_path=folder / "disk")
-    monkeypatch.setattr(DiskTier, "write", full)
+    monkeypatch.setattr(DiskTier, "write_many", full)
     rig = open_rig(cpu, server=folder / "socket")
     rig.store(PROMPT)
     assert rig.cache.flush()

@@ -1,5 +1,6 @@
 """The disk tier as the engine uses it. tests/tiers has it under several processes."""
 
+import ctypes
 import os
 import resource
 
@@ -56,8 +57,8 @@ def test_a_damaged_record_is_a_counted_miss_then_dropped_and_stored_afresh(cpu, 
 
 
 def test_a_write_cut_short_is_never_visible(cpu, open_rig, tmp_path, monkeypatch, quick_retries):
-    def fill_half(_tier, descriptor, record, _rank):
-        os.write(descriptor, record[: len(record) // 2])
+    def fill_half(_tier, drafts):
+        os.write(drafts[0].descriptor, ctypes.string_at(drafts[0].bytes, drafts[0].size // 2))
         raise OSError("cut short")
 
     rig = open_rig(cpu, disk_path=tmp_path)

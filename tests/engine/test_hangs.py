@@ -1,4 +1,7 @@
-"""A tier that hangs, fails or crawls. A hang lasts until the test ends it, so returning is the proof."""
+"""A tier that hangs, fails or crawls. A hang lasts until the test ends it, so returning is the proof.
+
+tests/store/test_native_reads.py has the faults of reads that native code carries out.
+"""
 
 import errno
 import fcntl
@@ -15,7 +18,7 @@ from kvhal.tiers.disk import DiskTier
 from kvhal_backends.sim import SimDevice
 from tests.engine.rig import CHUNK, RECORD_BYTES, WAIT_S, Rig, eventually, records_in, tokens_of
 
-pytestmark = pytest.mark.usefixtures("quick_retries")
+pytestmark = pytest.mark.usefixtures("quick_retries", "python_reads")
 
 PROMPT = tokens_of(1, 4)
 TIMEOUT = "400ms"
@@ -167,7 +170,7 @@ def test_a_key_that_is_listed_but_fails_every_load_is_not_offered_again(cpu, ope
 
 
 def test_a_slow_tier_that_makes_progress_is_waited_for(cpu, open_rig, tmp_path, monkeypatch):
-    for name in ("read", "write"):
+    for name in ("read", "write_many"):
         method = getattr(DiskTier, name)
         monkeypatch.setattr(DiskTier, name, lambda *given, run=method: time.sleep(0.04) or run(*given))
     prompt, settings = tokens_of(1, 32), {"timeout": TIMEOUT, "memory_size": f"{RECORD_BYTES}B"}
@@ -201,7 +204,7 @@ def test_a_connectors_save_stops_waiting_when_told_to_hurry(cpu, open_rig, tmp_p
     rig = open_rig(cpu, disk_path=tmp_path, timeout="1h", memory_size=f"{RECORD_BYTES}B")
     run_store, hurry = rig.shard.run_store, threading.Event()
     rig.shard.run_store = lambda job, after: run_store(job, after, hurry)
-    hang("write")
+    hang("write_many")
     threading.Timer(0.1, hurry.set).start()
     result = rig.store(PROMPT)
     assert (result.tokens, result.failure) == (CHUNK, "no_room")

@@ -120,9 +120,13 @@ def test_from_source_it_adds_kvhal_and_changes_nothing(image, name, arguments, b
     assert versions == {"torch": "2.13.0+vendor", "collectives": "2", "valkey_glide_sync": "99"}
     assert kvhal.read_text("extra_metadata/platform") == platform
     libraries = {file.name for file in kvhal.files if file.suffix == ".so"}
-    assert libraries == {"libhost_copy.so", "libhost_hash.so", "libcopy_list.so"} | (
-        {"libcuda_copy.so"} if name == "cuda" else set()
-    )
+    assert libraries == {
+        "libhost_copy.so",
+        "libhost_hash.so",
+        "libcopy_list.so",
+        "librecord_io.so",
+        "libfile_batch.so",
+    } | ({"libcuda_copy.so"} if name == "cuda" else set())
 
 
 def test_from_a_wheel_it_needs_no_compiler_and_its_command_runs(image, distributions):

@@ -92,12 +92,12 @@ def test_memory_still_hits_while_the_sidecars_disk_hangs(open_sidecar, join, fol
 
 
 def test_a_hit_in_memory_is_not_lost_to_a_dead_tier_however_long_the_time_outs(
-    open_sidecar, join, folder, monkeypatch
+    open_sidecar, join, folder, monkeypatch, python_reads
 ):
     sidecar, over = open_sidecar(disk_path=folder, timeout="3600s"), threading.Event()
     rig, short = join(timeout="3600s"), tokens_of(1, 2)
     rig.store(short)
-    for name in ("contains", "read", "write", "touch"):
+    for name in ("contains", "read", "write_many", "touch"):
         monkeypatch.setattr(DiskTier, name, lambda *_: over.wait() and 1 / 0)
     try:
         assert rig.shard.lookup(PROMPT) == len(short)  # One question names two keys in memory and two not.
@@ -111,7 +111,7 @@ def test_a_hit_in_memory_is_not_lost_to_a_dead_tier_however_long_the_time_outs(
 
 
 def test_a_busy_tier_is_not_given_up_on_by_an_impatient_engine(
-    open_sidecar, open_rig, cpu, folder, monkeypatch
+    open_sidecar, open_rig, cpu, folder, monkeypatch, python_reads
 ):
     """Each step outlasts the engine's `timeout` and its margin, and the tier answers its probes meanwhile."""
 
@@ -125,7 +125,7 @@ def test_a_busy_tier_is_not_given_up_on_by_an_impatient_engine(
 
     sidecar = open_sidecar(memory_size=f"{2 * RECORD_BYTES}B", disk_path=folder, timeout="60s")
     rigs = [open_rig(cpu, server=folder / "socket", transfer_mode=mode, timeout="400ms") for mode in MODES]
-    for name, seconds in (("contains", 2), ("read", 1), ("write", 0.5)):
+    for name, seconds in (("contains", 2), ("read", 1), ("write_many", 0.5)):
         monkeypatch.setattr(DiskTier, name, slowed(getattr(DiskTier, name), seconds))
     for name, rig in enumerate(rigs):
         assert rig.store(prompt := tokens_of(name, 4)).tokens == len(prompt)
@@ -145,7 +145,7 @@ def test_a_store_does_not_wait_for_a_tier_whose_last_write_failed(open_sidecar, 
         next(first, None) or over.wait()
         raise TimeoutError
 
-    monkeypatch.setattr(DiskTier, "write", fail)
+    monkeypatch.setattr(DiskTier, "write_many", fail)
     try:
         assert rig.store(tokens_of(1, 12)).tokens == 12 * CHUNK
     finally:

@@ -23,7 +23,7 @@ serve.STOP_S = {stop_s}
 {fault}
 """
 HANGS = {
-    "write": "DiskTier.write = hang",
+    "write": "DiskTier.write_many = hang",
     "close": "DiskTier.close = hang",
     "exit": "atexit.register(hang)",  # As Mooncake's tier waits for its calls.
 }

@@ -25,7 +25,7 @@ class Checks:
         """For each, the process that it ends with. A device's copy outlives its process."""
 
     def watch(self, store):
-        self.watched.append(Watched(store, store.pool._memory.obj, self._world.scheduler.current.process))
+        self.watched.append(Watched(store, store.pool.memory.obj, self._world.scheduler.current.process))
         self._meter_evictions(store.pool)
 
     def begin(self, access):

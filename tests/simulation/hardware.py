@@ -1,14 +1,19 @@
 """Host memory, a device whose copies end late, and tiers that fail on demand."""
 
+import contextlib
 import ctypes
 import hashlib
+from collections import deque
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
 
+import xxhash
+
 from kvhal.format.record import HEADER_BYTES, CorruptRecordError, record_bytes, seal, verify
 from kvhal.format.space import DIGEST_BYTES, KeySpace
 from kvhal.hal import Direction, HalError, WaitTimeoutError
+from kvhal.tiers.read_queue import MISSING, UNSURE, VERIFIED
 from kvhal.tiers.tier import Tier
 from tests.simulation.scheduler import Signal
 
@@ -169,9 +174,71 @@ class Medium:
         self.healed.wake_all()
 
 
+class SimulatedQueue:
+    """A `ReadQueue`, whose threads use the tier's `read`."""
+
+    def __init__(self, tier, scheduler):
+        self.threads, self._tier, self._scheduler = 4, tier, scheduler
+        self._waiting, self._running, self._ended = deque(), set(), []
+        self._signal, self._workers = Signal(scheduler), 0
+
+    def submit(self, number, memory, offset, size_bytes, key):
+        if not self._tier.closed:
+            self._waiting.append((number, key, memory[offset : offset + size_bytes]))
+        return not self._tier.closed
+
+    def wake(self):
+        while self._workers < min(self.threads, len(self._waiting) + len(self._running)):
+            self._workers += 1
+            self._scheduler.spawn(self._scheduler.current.process, "native reader", self._work)
+
+    def collect(self):
+        ended, self._ended = self._ended, []
+        return ended
+
+    def await_end(self, number, timeout_s):
+        def ended():
+            return number not in self._running and all(number != read[0] for read in self._waiting)
+
+        self._signal.wait_for(ended, timeout_s)
+
+    def drop(self):
+        self._ended += [(number, UNSURE) for number, _, _ in self._waiting]
+        self._waiting.clear()
+        self._signal.wake_all()
+
+    def _work(self):
+        while self._waiting:
+            (number, key, into), outcome = self._waiting.popleft(), UNSURE
+            self._running.add(number)
+            with contextlib.suppress(OSError):
+                if (size_bytes := self._tier.read(key, into)) is None:
+                    outcome = MISSING
+                elif size_bytes == len(into) and into[16:32] == xxhash.xxh3_128_digest(into[32:]):
+                    outcome = VERIFIED
+            self._running.remove(number)
+            self._ended.append((number, outcome))
+            self._signal.wake_all()
+        self._workers -= 1
+
+
 class SimulatedTier(Tier):
+    """By the seed, it has batches and a queue like kvhal's own tiers, or neither like a third party's."""
+
     def __init__(self, medium):
         self._medium, self._world, self.name = medium, medium.world, medium.name
+        self.closed, self._queue = False, None
+        if self._world.random.random() < 0.6:
+            self.write_batch_bytes, self._queue = 1 << 20, SimulatedQueue(self, self._world.scheduler)
+
+    def _queue_for(self, key, size_bytes):
+        self._world.counts["native reads"] += self._queue is not None
+        return self._queue and (self._queue, key)
+
+    def close(self):
+        self.closed = True
+        if self._queue is not None:
+            self._queue.drop()
 
     def _troubles(self, call, keys):
         return [kind for kind, strikes in self._medium.troubles if strikes(call, keys)]

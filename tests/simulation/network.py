@@ -166,7 +166,7 @@ class Socket:
     def recv(self, size_bytes):
         endpoint = self.endpoint
         if not self.await_input(self._timeout_s):
-            raise TimeoutError("timed out")
+            raise BlockingIOError if self._timeout_s == 0 else TimeoutError("timed out")
         data = bytes(endpoint.data[:size_bytes])
         del endpoint.data[:size_bytes]
         return data

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 from greenlet import getcurrent
 
-from kvhal.sidecar import connection, server
+from kvhal.sidecar import connection, server, sockets
 from kvhal.tiers import guard
 from tests.simulation.hardware import Memory
-from tests.simulation.network import Poll
+from tests.simulation.network import Poll, Socket
 from tests.simulation.scheduler import Condition, Event, Lock, SimpleQueue
 
 MODULES = (
@@ -110,6 +110,10 @@ def preempt_between_lines(scheduler, odds):
     sys.settrace(on_call)
 
 
+def _for_simulated(real, method):
+    return lambda end, *arguments: (method if isinstance(end, Socket) else real)(end, *arguments)
+
+
 @contextlib.contextmanager
 def simulated(world):
     """Gives the `MonkeyPatch` that is undone at the end."""
@@ -124,6 +128,12 @@ def simulated(world):
                 if vars(module)[name] is sys.modules[name]:
                     patch.setattr(module, name, stand_ins[name])
         patch.setattr(connection, "close_in_children", lambda socket: socket)
+        for name, method in {
+            "send": Socket.send,
+            "recv": Socket.recv,
+            "is_readable": Socket.await_input,
+        }.items():
+            patch.setattr(sockets, name, _for_simulated(getattr(sockets, name), method))
         patch.setattr(server, "_create_pool", create_pool)
         patch.setattr(server, "available_host_bytes", lambda: 1 << 40)
         patch.setattr(guard, "configured_tiers", lambda _: [medium.connect() for medium in world.media])

@@ -92,10 +92,10 @@ def rule_3_tiers_share_a_writer(patch):
 def rule_4_time_in_a_queue_counts(patch):
     queue = fetch.Fetcher._queue
 
-    def queue_with_deadline(self, queued, level, failure):
+    def queue_with_deadline(self, queued, level):
         health = self._queues[level].tier.health
         call = health.begin("read", [queued.record.key])
-        queue(self, queued, level, failure)
+        queue(self, queued, level)
         self._queues[level].tier.readers.run(lambda: health.end(call, None))
 
     patch.setattr(fetch.Fetcher, "_queue", queue_with_deadline)

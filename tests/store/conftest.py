@@ -1,7 +1,7 @@
 import pytest
 
 from kvhal.tiers import registry
-from tests.engine.conftest import cpu, one_torch_thread, open_rig  # noqa: F401
+from tests.engine.conftest import cpu, one_torch_thread, open_rig, quick_retries  # noqa: F401
 from tests.store.remote import Remote
 
 

@@ -30,7 +30,7 @@ def test_a_write_that_outlives_close_seals_the_records_own_bytes(cpu, remote, mo
         record.seal(*given)
         remote.records[given[1]] = bytes(given[0])
 
-    monkeypatch.setattr(write_behind, "seal", seal_late)
+    monkeypatch.setattr(write_behind, "write_header", seal_late)
     rig.store(PROMPT)
     assert sealing.wait(WAIT_S)
     rig.cache.close()
@@ -128,11 +128,11 @@ def test_an_open_cache_never_raises_for_want_of_threads(cpu, open_rig, tmp_path,
     with monkeypatch.context() as patch:
         refuse_threads(patch)
         assert fresh.shard.lookup(PROMPT) == len(PROMPT)
-        # On the CPU a stream is a thread, and this cache has made none yet.
-        assert fresh.restore(PROMPT).failure == fresh.store(tokens_of(3, 1)).failure == "device_error"
+        # It has no thread for native reads yet, so the tier's one reader does them.
+        assert fresh.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}
+        assert fresh.store(tokens_of(3, 1)).tokens == CHUNK
         assert used.store(tokens_of(4, 1)).tokens == CHUNK
         assert used.cache.flush()
-    assert fresh.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}
     assert fresh.restore(tokens_of(4, 1)).tokens_by_tier == {"disk": CHUNK}
 
 

@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 
 from kvhal.store.allocator import Allocator
 from kvhal.store.pool import Pool, Record
-from kvhal.tiers.tier import Recency
 
 SIZE = 24
 seeded = st.randoms(use_true_random=True)
 
 
 def record(key, size, rank):
-    return Record(key, size, Recency(rank, 0), None)
+    return Record(key, size, 0, rank, rank, None)
 
 
 def add(pool, key, size, rank):
@@ -136,7 +135,7 @@ def test_two_sizes_that_take_turns_keep_the_pool_nearly_full_of_the_newest():
 @pytest.mark.parametrize("wanted_chunk", [0, 2])
 def test_a_shard_waits_for_the_slot_of_one_that_is_ahead_rather_than_break_the_common_start(wanted_chunk):
     def chunk(shard, number):
-        return Record(shard + bytes([number]), 8, Recency(10**9, number), None)
+        return Record(shard + bytes([number]), 8, 0, 10**9, 10**9 - number, None)
 
     pool, slots = Pool(memoryview(bytearray(24))), []
     pool.lock.acquire()

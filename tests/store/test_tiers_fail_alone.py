@@ -42,7 +42,7 @@ def test_the_disk_gets_a_prompt_many_times_the_pool_whatever_the_remote_does(
 
 
 def test_the_remote_serves_a_restore_when_the_disk_stops_under_it(
-    cpu, open_rig, remote, tmp_path, monkeypatch
+    cpu, open_rig, remote, tmp_path, monkeypatch, python_reads
 ):
     fill(cpu, [PROMPT], disk_path=tmp_path, remote_url=remote.url)
     rig, over = open_rig(cpu, disk_path=tmp_path, remote_url=remote.url, timeout=NEVER), threading.Event()

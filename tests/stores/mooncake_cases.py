@@ -15,8 +15,9 @@ import torch
 
 import kvhal
 from kvhal import Cache, SetupError
+from kvhal.native import address_of
 from kvhal.tiers.contract import check_tier
-from kvhal.tiers.mooncake import address_of, name_of
+from kvhal.tiers.mooncake import name_of
 from kvhal.tiers.tier import AbandonedReadError
 from tests.engine.rig import CHUNK, eventually, tokens_of
 from tests.stores.scenarios import (

@@ -284,7 +284,7 @@ def test_a_store_with_snapshots_keeps_its_records_through_a_restart(cpu, enter, 
     assert reader.restore(PROMPT).tokens_by_tier == {"valkey": len(PROMPT)}
 
 
-def test_a_failed_read_deletes_nothing(cpu, server, open_rig):
+def test_a_failed_read_deletes_nothing(cpu, server, open_rig, python_reads):
     share_a_prompt(cpu, server.url, "valkey")
     rig = open_rig(cpu, LARGE_LAYERS, remote_url=server.url, **LARGE)
     tier = rig.cache.executor.store.tiers[0].tier

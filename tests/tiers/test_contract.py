@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kvhal.hal import open_device
-from kvhal.tiers import Recency
+from kvhal.tiers import Recency, disk, file_batch
 from kvhal.tiers.contract import check_tier
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.striped import StripedTier
@@ -26,15 +26,16 @@ def test_striped_folders(tmp_path):
 
 def test_direct_io_is_used_and_falls_back_with_one_warning(tmp_path, monkeypatch, caplog):
     """The file system's refusal is played here, as only some refuse."""
-    flags, refusing, write = [], False, os.pwritev
+    flags, refusing, apply = [], False, disk.apply
 
-    def spy(descriptor, *rest):
-        flags.append(direct := bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT))
-        if direct and refusing:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return write(descriptor, *rest)
+    def spy(operation, files):
+        files = apply(operation, files)
+        for file in files if operation is file_batch.fill else ():
+            flags.append(direct := bool(fcntl.fcntl(file.descriptor, fcntl.F_GETFL) & os.O_DIRECT))
+            file.error = errno.EINVAL if direct and refusing else file.error
+        return files
 
-    monkeypatch.setattr(os, "pwritev", spy)
+    monkeypatch.setattr(disk, "apply", spy)
     tier, record = DiskTier(tmp_path, SIZE_BYTES, direct=True), memoryview(mmap.mmap(-1, 8192))
     for number in range(3):
         assert tier.write(bytes([number]) * 48, record, Recency(1, 0))

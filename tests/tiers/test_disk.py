@@ -126,7 +126,7 @@ def test_a_write_does_not_rely_on_a_living_writers_draft(tier, tmp_path):
 def test_a_writer_that_was_overtaken_leaves_the_newer_record(tier, tmp_path, monkeypatch):
     def fill_late(*arguments):
         assert write(DiskTier(tmp_path, LIMIT_BYTES), "key", filler=2)
-        DiskTier._fill(tier, *arguments)
+        return DiskTier._fill(tier, *arguments)
 
     monkeypatch.setattr(tier, "_fill", fill_late)
     assert write(tier, "key", filler=1)

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from kvhal import native
 from kvhal.tiers import disk
 from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.striped import StripedTier
@@ -23,14 +24,15 @@ def test_a_full_file_system(tmp_path, case):
 
 def test_a_quota(tmp_path, monkeypatch):
     """The file system's refusal is played here, as a test cannot set a quota."""
-    write = os.pwritev
+    write = os.pwrite
 
     def within_quota(*arguments):
         if len(list(tmp_path.glob("*/*/*"))) > 4 * CHUNKS:
             raise OSError(errno.EDQUOT, "Disk quota exceeded")
         return write(*arguments)
 
-    monkeypatch.setattr(os, "pwritev", within_quota)
+    monkeypatch.setattr(os, "pwrite", within_quota)
+    monkeypatch.setattr(native, "load_for_tiers", lambda *_: None)
     assert_keeps_the_newest([DiskTier(tmp_path, 1 << 30)], range(12), newest=4)
 
 

@@ -1,4 +1,4 @@
-"""The direct reader, against a server that is scripted byte by byte."""
+"""Native reads from Valkey, against a server that is scripted byte by byte."""
 
 import contextlib
 import socket
@@ -7,12 +7,16 @@ import time
 
 import pytest
 
+from kvhal.format import record
 from kvhal.tiers import RemoteUrl
 from kvhal.tiers.connections import SocketPool
-from kvhal.tiers.valkey_direct import DirectReader
+from kvhal.tiers.read_queue import UNSURE, VERIFIED, library
+from kvhal.tiers.valkey_direct import encode, open_read_queue
 
-NAMES = [b"head", b"head:0", b"head:1"]
-HIT = b"*3\r\n$1\r\n7\r\n$4\r\n\r\n$-\r\n$3\r\nefg\r\n"
+RECORD = bytearray(b"\r\n$-efg" * 7)  # It looks like the protocol, and ends in parts of 40 bytes and of 9.
+record.write_checksum(memoryview(RECORD))
+LAST_PART = b"$9\r\n" + RECORD[40:]
+HIT = b"*3\r\n$2\r\n49\r\n$40\r\n%b\r\n%b\r\n" % (RECORD[:40], LAST_PART)
 REQUEST = b"*4\r\n$4\r\nMGET\r\n$4\r\nhead\r\n$6\r\nhead:0\r\n$6\r\nhead:1\r\n"
 
 
@@ -22,30 +26,51 @@ class Server:
     def __init__(self, *replies, piece=1000):
         self._replies, self._piece, self.requests = list(replies), piece, []
         self.listener = socket.create_server(("127.0.0.1", 0))
+        self.connection = None
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self):
         while self._replies:
-            with contextlib.suppress(OSError), self.listener.accept()[0] as connection:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with contextlib.suppress(OSError), self.listener.accept()[0] as self.connection:
+                self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.requests.append([])
-                while request := connection.recv(4096):
-                    self.requests[-1].append(request)
-                    if (reply := self._replies.pop(0)) is None:
-                        break
-                    for start in range(0, len(reply), self._piece):
-                        connection.sendall(reply[start : start + self._piece])
-                        time.sleep(0.001)
+                self._converse()
+
+    def _converse(self):
+        request = b""
+        while part := self.connection.recv(4096):
+            if (request := request + part).endswith(REQUEST):
+                self.requests[-1].append(request)
+                if (reply := self._replies.pop(0)) is None:
+                    return
+                for start in range(0, len(reply), self._piece):
+                    self.connection.sendall(reply[start : start + self._piece])
+                    time.sleep(0.001)
+                request = b""
 
 
 @contextlib.contextmanager
 def reading(server, url="valkey://host", timeout_s=60):
-    def read():
-        into = memoryview(bytearray(7))
-        return reader.read(server.listener.getsockname(), NAMES, b"7", [into[:4], into[4:]]) and bytes(into)
+    def read(count=1):
+        """Each record's bytes, or False."""
+        memory, outcomes = memoryview(bytearray(count * len(RECORD))), {}
+        request = encode([b"MGET", b"head", b"head:0", b"head:1"])
+        for number in range(count):
+            assert queue.submit(number, memory, number * len(RECORD), len(RECORD), request)
+        queue.wake()
+        for number in range(count):
+            queue.await_end(number, 60)
+            outcomes.update(queue.collect())
+        assert set(outcomes.values()) <= {VERIFIED, UNSURE}
+        return [
+            outcomes[number] == VERIFIED and bytes(memory[number * len(RECORD) :][: len(RECORD)])
+            for number in range(count)
+        ]
 
-    with server.listener, contextlib.closing(SocketPool(timeout_s, 60)) as sockets:
-        reader = DirectReader(RemoteUrl(url), sockets)
+    sockets = SocketPool(timeout_s, 60)
+    queue = open_read_queue(RemoteUrl(url), server.listener.getsockname(), sockets, 40, library(), bool)
+    queue._most_threads = 1
+    with server.listener, contextlib.closing(queue):
         yield read
 
 
@@ -53,32 +78,44 @@ def reading(server, url="valkey://host", timeout_s=60):
 def test_hits_share_a_connection_that_logs_in_once_however_they_are_cut(piece):
     server = Server(b"+OK\r\n" * 2 + HIT, HIT, piece=piece)
     with reading(server, "valkey://me:secret@host/3") as read:
-        assert [read(), read()] == [b"\r\n$-efg"] * 2
+        assert read() + read() == [RECORD] * 2
     login = b"*3\r\n$4\r\nAUTH\r\n$2\r\nme\r\n$6\r\nsecret\r\n*2\r\n$6\r\nSELECT\r\n$1\r\n3\r\n"
     assert server.requests == [[login + REQUEST, REQUEST]]
+
+
+def test_many_records_take_one_round_trip_and_damage_to_one_spares_the_others():
+    with reading(server := Server(HIT + HIT.replace(LAST_PART, LAST_PART.upper()) + HIT)) as read:
+        assert read(3) == [RECORD, False, RECORD]
+    assert server.requests == [[REQUEST * 3]]
 
 
 @pytest.mark.parametrize(
     "reply",
     [
         b"*3\r\n$-1\r\n$-1\r\n$-1\r\n",
-        HIT.replace(b"$3\r\nefg", b"$-1"),
-        HIT.replace(b"$3\r\nefg", b"$2\r\nef"),
-        HIT.replace(b"$3\r\nefg", b"$30\r\n" + bytes(30)),
-        HIT.replace(b"7", b"8"),
+        HIT.replace(LAST_PART, b"$-1"),
+        HIT.replace(LAST_PART, b"$2\r\nef"),
+        HIT.replace(LAST_PART, b"$90\r\n" + bytes(90)),
+        HIT.replace(b"\n49\r", b"\n48\r"),
         b"-MOVED 1 elsewhere:1\r\n",
     ],
 )
 def test_any_other_reply_ends_the_read_at_once_and_its_connection(reply):
     with reading(server := Server(reply, HIT)) as read:
-        assert [read(), read()] == [False, b"\r\n$-efg"]
+        assert read() + read() == [False, RECORD]
     assert server.requests == [[REQUEST], [REQUEST]]
 
 
-@pytest.mark.parametrize(("reply", "error"), [(HIT[:-4], TimeoutError), (None, ConnectionError)])
-def test_a_connection_that_failed_is_not_used_again(reply, error):
+@pytest.mark.parametrize("reply", [HIT[:-4], None])
+def test_a_connection_that_failed_is_not_used_again(reply):
     with reading(server := Server(reply, HIT), timeout_s=1) as read:
-        with pytest.raises(error):
-            read()
-        assert read() == b"\r\n$-efg"
+        assert read() + read() == [False, RECORD]
     assert len(server.requests) == 2
+
+
+def test_an_idle_connection_that_the_server_has_closed_costs_no_read():
+    with reading(server := Server(HIT, HIT)) as read:
+        assert read() == [RECORD]
+        server.connection.shutdown(socket.SHUT_RDWR)
+        assert read() == [RECORD]
+    assert server.requests == [[REQUEST], [REQUEST]]
