@@ -5,6 +5,7 @@ import select
 import socket
 import struct
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -66,6 +67,18 @@ class SocketPool:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
         return connection
+
+
+def lend_buffers(call: Callable[..., Any], *arguments: object, **options: object) -> Any:
+    """For a library's call that takes memoryviews. It is left with no export of one, even if it fails.
+
+    An error's frames would keep the exports, and Python 3.11 crashes if it collects those in a cycle.
+    """
+    try:
+        return call(*arguments, **options)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class NativeClient:

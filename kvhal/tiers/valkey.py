@@ -18,7 +18,7 @@ from typing import Any
 from kvhal.config.remote_url import RemoteUrl
 from kvhal.format.record import KEY_BYTES, VERSION
 from kvhal.tiers import read_queue
-from kvhal.tiers.connections import Address, NativeClient, SocketPool
+from kvhal.tiers.connections import Address, NativeClient, SocketPool, lend_buffers
 from kvhal.tiers.registry import import_client
 from kvhal.tiers.shared_clock import SharedClock
 from kvhal.tiers.tier import Recency, Tier, Write
@@ -115,7 +115,9 @@ class ValkeyTier(Tier):
         head, lengths = bytearray(_LONGEST_NUMBER_BYTES), None
         with self._connection() as client:
             try:
-                lengths = client.mget(names_of(key, len(into)), buffers=[memoryview(head), *parts_of(into)])
+                lengths = lend_buffers(
+                    client.mget, names_of(key, len(into)), buffers=[memoryview(head), *parts_of(into)]
+                )
             except self._glide.RequestError as error:
                 if "buffer" not in str(error).lower():
                     raise
@@ -205,7 +207,7 @@ class ValkeyTier(Tier):
         """Set the values, and each use's rank. False if the server is full."""
         ranks = {_rank_name(key): b"%d" % self._clock.adjust(recency).rank for key, recency in uses}
         try:
-            client.mset({**values, **ranks})
+            lend_buffers(client.mset, {**values, **ranks})
         except self._glide.RequestError as error:
             if "maxmemory" not in str(error):
                 raise

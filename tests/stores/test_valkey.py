@@ -310,13 +310,8 @@ def test_the_disk_keeps_what_was_read_and_hits_with_the_store_away(cpu, server, 
 
 
 @pytest.mark.parametrize("kind", ["one server", "a cluster"])
-def test_hits_do_not_pass_through_the_library(server, cluster, enter, kind, monkeypatch):
-    tier = enter(closing(open_tier((server if kind == "one server" else cluster).url)))
-    records = {bytes([number]) * 48: bytes([number]) * (1 << 20) for number in range(100, 112)}
-    for key, record in records.items():
-        assert tier.write(key, memoryview(record), Recency(1, 0))
-    for client in (tier._mover, tier._asker):
-        monkeypatch.setattr(client._client, "mget", None)
-    for key, record in records.items():
-        into = bytearray(len(record))
-        assert (tier.read(key, memoryview(into)), into == record) == (len(record), True)
+def test_hits_do_not_pass_through_the_library(cpu, server, cluster, open_rig, kind, monkeypatch):
+    share_a_prompt(cpu, url := (server if kind == "one server" else cluster).url, "valkey")
+    monkeypatch.setattr(ValkeyTier, "read", None)
+    rig = open_rig(cpu, LARGE_LAYERS, remote_url=url, **LARGE)
+    assert rig.restore(PROMPT).tokens_by_tier == {"valkey": len(PROMPT)}

@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -73,3 +74,24 @@ def test_a_look_up_does_not_queue_behind_a_write(enter, open_tier):
     assert held(tier, ["before"]) == [CHUNKS]
     server.call("CLIENT", "UNPAUSE")
     assert writing.result()
+
+
+def test_a_failed_read_leaves_the_library_no_hold_on_the_buffer(enter, open_tier):
+    """The collector would crash the process on a memoryview that is still exported, in the error's frames."""
+    server, buffer = enter(Valkey()), bytearray(4096)
+    tier = open_tier(server.url)
+    assert works(tier, "before")
+    server.call("ACL", "SETUSER", "default", "-mget")
+    with pytest.raises(ConnectionError, match=r"(?i)permission") as kept:
+        tier.read(bytes(48), memoryview(buffer))
+    views = [view for view in gc.get_objects() if type(view) is memoryview and _is_of(view, buffer)]
+    for view in views:
+        view.release()
+    assert views
+    assert kept.value.__traceback__ is not None
+
+
+def _is_of(view, buffer):
+    with suppress(ValueError):  # It is released.
+        return view.obj is buffer
+    return False

@@ -305,7 +305,7 @@ def test_saves_for_a_stalled_tier_give_their_blocks_back_when_they_are_needed(
     start_engine, tmp_path, monkeypatch
 ):
     resume = threading.Event()
-    monkeypatch.setattr(DiskTier, "write", lambda *_: resume.wait())
+    monkeypatch.setattr(DiskTier, "write_many", lambda *_: resume.wait())
     settings = {"disk_path": str(tmp_path), "memory_size": f"{4 * RECORD_BYTES}B", "timeout": "1h"}
     engine = start_engine(ranks=1, blocks=12, **settings)
     try:
