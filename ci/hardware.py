@@ -22,14 +22,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import native_build
+import checkout_site
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / "build" / "wheels"
-PACKAGES = ("kvhal", "backends/kvhal_backends", "kernels/kvhal_kernels")
 # What the steps import, and the distribution that holds each.
 NEEDS = {"torch": "torch", "msgspec": "msgspec", "xxhash": "xxhash", "yaml": "pyyaml"}
 TOTAL_S = 465
+VLLM_S = 1200
+"""On top of that, as it starts six servers in turn."""
+STOP_S = 12
 LOG_CHARACTERS_KEPT = 4000
 
 Report = dict[str, Any]
@@ -37,25 +39,10 @@ Report = dict[str, Any]
 
 def lay_out(site: Path, name: str) -> dict[str, str]:
     """Make `site` an install of this checkout. Returns how the build of each native library went."""
-    for package in map(ROOT.joinpath, PACKAGES):
-        shutil.copytree(package, site / package.name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     shutil.copy(ROOT / "tests" / "engine" / "rig.py", site / "engine_rig.py")
     shutil.copy(ROOT / "ci" / "hardware_steps.py", site)
-    # Python 3.10 has no TOML reader.
-    project = (ROOT / "pyproject.toml").read_text()
-    version = re.findall(r'^version = "(.+)"$', project, re.MULTILINE)[0]
-    groups = re.findall(r'^\[project\.entry-points\."(.+)"\]\n((?:.+\n)+)', project, re.MULTILINE)
-    about = site / f"kvhal-{version}.dist-info"
-    (about / "extra_metadata").mkdir(parents=True)
-    (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: kvhal\nVersion: {version}\n")
-    entry_points = "".join(f"[{group}]\n{lines}" for group, lines in groups)
-    (about / "entry_points.txt").write_text(entry_points.replace('"', ""))
-    libraries, notes = native_build.build_all(site / "kvhal_kernels", name)
-    built = {library.name: "built" for library in libraries}
-    for note in notes:
-        built[f"lib{note.stem}.so"] = note.read_text("utf-8")
-        note.rename(about / "extra_metadata" / note.name)
-    return built
+    shutil.copytree(ROOT / "ci" / "benchmarks", site / "benchmarks")
+    return checkout_site.lay_out(ROOT, site, name)
 
 
 def unpack_wheels(site: Path) -> str | None:
@@ -106,6 +93,9 @@ def run_step(site: Path, name: str, arguments: list[str], limit_s: float) -> Rep
         except subprocess.TimeoutExpired:
             step["ending"] = f"stopped after {limit_s:.0f} s"
         finally:
+            process.terminate()  # A step's servers have sessions of their own, so it must stop them itself.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_S)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
@@ -123,7 +113,7 @@ def run_step(site: Path, name: str, arguments: list[str], limit_s: float) -> Rep
     }
 
 
-def check(site: Path, name: str, size_mib: int, report: Report) -> str | None:
+def check(site: Path, name: str, options: argparse.Namespace, report: Report) -> str | None:
     """Fills in the report. Returns why the lane fails, if it does."""
     deadline = time.monotonic() + TOTAL_S
     if missing := unpack_wheels(site):
@@ -135,8 +125,11 @@ def check(site: Path, name: str, size_mib: int, report: Report) -> str | None:
         ("probe", 120, ["kvhal", "probe", "--json"]),
         ("conformance", 200, ["kvhal", "conform", "--json"]),
         ("round trip", 100, ["hardware_steps", "round_trip", name]),
-        ("benchmark", 200, ["hardware_steps", "benchmark", name, str(size_mib)]),
+        ("benchmark", 200, ["hardware_steps", "benchmark", name, str(options.size_mib)]),
+        ("restores", 200, ["hardware_steps", "restores", name, str(options.tokens)]),
+        *[("vLLM", VLLM_S, ["hardware_steps", "serving", name, str(options.tokens)])] * options.vllm,
     ):
+        deadline += VLLM_S if step == "vLLM" else 0
         done = steps[step] = run_step(
             site, name, arguments, max(0, min(limit_s, deadline - time.monotonic()))
         )
@@ -179,6 +172,13 @@ def _identities(value: Any) -> Iterator[str]:
             yield from [part] if key == "identity" else _identities(part)
 
 
+def table(report: Report) -> list[str]:
+    """The steps' tables as one. Each begins with the same two lines."""
+    results = (step.get("result", {}) for step in report.get("steps", {}).values())
+    tables = [result["table"] for result in results if "table" in result]
+    return [*tables[0][:2], *(line for lines in tables for line in lines[2:])] if tables else []
+
+
 def commit() -> str | None:
     with suppress(OSError):
         described = subprocess.run(
@@ -192,7 +192,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("platform")
     parser.add_argument("--size-mib", type=int, default=256, help="of a copy in the benchmark (%(default)s)")
+    parser.add_argument("--tokens", type=int, help="of a long hit (32768, or 1024 on cpu)")
+    parser.add_argument("--no-vllm", dest="vllm", action="store_false", help="leave out the step under vLLM")
     arguments = parser.parse_args()
+    if arguments.tokens is None:
+        arguments.tokens = 1024 if arguments.platform == "cpu" else 32768
+    if arguments.tokens <= 0 or arguments.tokens % 256:
+        parser.error(f"--tokens is {arguments.tokens}; give whole chunks of 256")
     target = Path(os.environ.get("OUT") or ROOT / "build", f"kvhal-{arguments.platform}-report.json")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -206,9 +212,10 @@ def main() -> int:
         "system": platform.platform(),
     }
     with tempfile.TemporaryDirectory(prefix="kvhal-hardware-") as site:
-        failure = check(Path(site), arguments.platform, arguments.size_mib, report)
-    report = {"passed": failure is None, "failure": failure, **report}
-    target.write_text(json.dumps(without_private(report, Path(site)), indent=1) + "\n")
+        failure = check(Path(site), arguments.platform, arguments, report)
+    report = without_private({"passed": failure is None, "failure": failure, **report}, Path(site))
+    target.write_text(json.dumps(report, indent=1) + "\n")
+    print(*table(report), sep="\n")
     print(f"The report is {target}")
     print("Every step passed" if failure is None else f"FAILED: {failure}")
     return 0 if failure is None else 1

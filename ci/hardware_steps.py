@@ -1,11 +1,15 @@
 """The steps of hardware.py that no `kvhal` command can run without more packages."""
 
+import signal
 import sys
 import tempfile
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
+from benchmarks import device_restores, table
+from benchmarks.row import Row
 from engine_rig import round_trip as run_round_trip
 
 from kvhal.bench.kernels import measure_kernels
@@ -34,7 +38,28 @@ def benchmark(platform: str, size_mib: str) -> tuple[object, bool]:
     return report, not report.failures
 
 
+def restores(platform: str, tokens: str) -> tuple[object, bool]:
+    return _tabled(device_restores.rows(open_device(platform), int(tokens)))
+
+
+def serving(platform: str, tokens: str) -> tuple[object, bool]:
+    heading = {"measure": f"Hit of {int(tokens):,} tokens under vLLM: first token", "target": "ahead of all"}
+    if find_spec("vllm") is None:
+        return _tabled([Row(**heading, result="vLLM is not installed", met=None)])
+    from benchmarks import device_serving  # It needs packages that vLLM brings.
+
+    with tempfile.TemporaryDirectory(prefix="kvhal-vllm-") as folder:
+        return _tabled([device_serving.row(heading, platform == "cpu", int(tokens), Path(folder))])
+
+
+def _tabled(rows: list[Row]) -> tuple[object, bool]:
+    """A missed target is only reported. A hit that is not proven has raised."""
+    return {"rows": rows, "table": table.markdown(rows)}, True
+
+
 if __name__ == "__main__":
-    result, passed = {"round_trip": round_trip, "benchmark": benchmark}[sys.argv[1]](*sys.argv[2:])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
+    steps = {step.__name__: step for step in (round_trip, benchmark, restores, serving)}
+    result, passed = steps[sys.argv[1]](*sys.argv[2:])
     print(msgspec.json.encode(result).decode(), flush=True)
     sys.exit(0 if passed else 1)

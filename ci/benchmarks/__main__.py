@@ -12,14 +12,22 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import chats, data_path, hits, no_reuse, options, step_cost
-from benchmarks.row import NO_TARGET, Row, UnprovenError
+from benchmarks import (
+    chats,
+    data_path,
+    hits,
+    no_reuse,
+    options,
+    step_cost,
+    table,
+    trace_replay,
+    trace_serving,
+)
+from benchmarks.row import Row, UnprovenError
 from benchmarks.servers import Rig
 from kvhal.bench.plot import Panel, draw
 from kvhal.errors import SetupError
 from kvhal.hal import open_device
-
-VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
 
 
 def main() -> int:
@@ -37,6 +45,8 @@ def main() -> int:
         "step": step_cost.rows,
         **{f"local:{part}": partial(_local_rows, part) for part in options.SUBPARTS["local"]},
         **{f"data-path:{part}": partial(data_path.rows, part) for part in options.SUBPARTS["data-path"]},
+        "trace:replay": partial(trace_replay.rows, arguments.trace, arguments.against),
+        "trace:vllm": partial(trace_serving.rows, arguments.trace),
     }
     parts |= {name: measure for name, measure in others.items() if name in arguments.parts}
     rows, failures = [], []
@@ -62,19 +72,7 @@ def _local_rows(part: str, _rig: Rig) -> list[Row]:
 def _write(out: Path, rows: list[Row], failures: list[str]) -> None:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "lmcache", "torch"))
     machine = f"{open_device('cpu').info.name}, {len(os.sched_getaffinity(0))} cores; {versions}"
-    lines = [
-        machine,
-        "",
-        "| Measure | Median (lowest-highest) | Result | Target | |",
-        "|---|---|---|---|---|",
-    ]
-    for row in rows:
-        figures = "<br>".join(
-            f"{name}: {spread:{',.0f' if abs(spread.median) >= 100 else '.3g'}} {row.unit}".rstrip()
-            for name, spread in row.figures.items()
-        )
-        verdict = "" if row.target == NO_TARGET else VERDICTS[row.met]
-        lines.append(f"| {row.measure} | {figures} | {row.result} | {row.target} | {verdict} |")
+    lines = [machine, "", *table.markdown(rows)]
     lines += [f"\nFAILED: {failure}" for failure in failures]
     (out / "table.md").write_text("\n".join(lines) + "\n")
     report = {"machine": machine, "rows": rows, "failures": failures}

@@ -55,7 +55,7 @@ def rows(rig: Rig) -> list[Row]:
             answers.append(completions := _play(engines[name], chats))
             all_ms[name] += (first_ms := [1e3 * completion.first_token_s for completion in completions])
             means[name].append(statistics.fmean(first_ms))
-            tails[name].append(_p95(first_ms))
+            tails[name].append(p95(first_ms))
             shares[name].append(100 * sum(one.cached_tokens or 0 for one in completions) / sum(reusable))
         for one, *others in zip(*answers, strict=True):
             for other in others:
@@ -65,7 +65,7 @@ def rows(rig: Rig) -> list[Row]:
     share = statistics.fmean(shares["kvhal"])
     return [
         _row("mean", means, {name: statistics.fmean(times) for name, times in all_ms.items()}),
-        _row("p95", tails, {name: _p95(times) for name, times in all_ms.items()}),
+        _row("p95", tails, {name: p95(times) for name, times in all_ms.items()}),
         Row(
             measure=f"{USERS} users' chats: reusable tokens hit",
             unit="%",
@@ -109,7 +109,7 @@ def _require_real_hits(delta: Delta) -> None:
         raise UnprovenError(f"kvhal offered {offered} tokens, and restored {restored}")
 
 
-def _p95(values: list[float]) -> float:
+def p95(values: list[float]) -> float:
     return statistics.quantiles(values, n=20, method="inclusive")[-1]
 
 

@@ -13,7 +13,17 @@ _VOCABULARY = 1024
 _MOST_DRIFT = 1e-3
 
 
-def small_llama(folder: Path, *, layers: int, hidden: int, mlp: int, heads: int, kv_heads: int) -> Model:
+def small_llama(
+    folder: Path,
+    *,
+    layers: int,
+    hidden: int,
+    mlp: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int = 64,
+    longest_tokens: int = 8192,
+) -> Model:
     """With real random weights: vLLM's dummy ones give near-uniform logits, which hide a corrupt cache."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -25,15 +35,15 @@ def small_llama(folder: Path, *, layers: int, hidden: int, mlp: int, heads: int,
         intermediate_size=mlp,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
-        head_dim=64,
+        head_dim=head_size,
         vocab_size=_VOCABULARY,
-        max_position_embeddings=8192,
+        max_position_embeddings=longest_tokens,
         initializer_range=0.08,
     )
     torch.manual_seed(0)
     disable_progress_bar()
     LlamaForCausalLM(config).save_pretrained(folder / "model")
-    return Model(str(folder / "model"), layers * 2 * kv_heads * 64 * 4)
+    return Model(str(folder / "model"), layers * 2 * kv_heads * head_size * 4)
 
 
 def text(generator: random.Random, tokens: int) -> list[int]:

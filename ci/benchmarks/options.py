@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks import trace_file
+
 HITS = ("memory", "disk", "valkey")
-PARTS = (*HITS, "no-reuse", "no-reuse-small", "chats", "step", "local", "data-path")
+PARTS = (*HITS, "no-reuse", "no-reuse-small", "chats", "step", "local", "data-path", "trace")
 SUBPARTS = {
     "local": (
         *("kernels", "accelerator", "disk", "valkey", "mooncake"),
@@ -15,6 +17,7 @@ SUBPARTS = {
         *(f"{measure}-{work}" for measure in ("records", "lock") for work in ("disk", "valkey", "store")),
         *("flush", "latency", "engines-memory", "engines-disk"),
     ),
+    "trace": ("replay", "vllm"),
 }
 """`local:keys` names one alone."""
 
@@ -31,6 +34,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, help="the folder for the table, JSON, plot and logs (build/bench)"
     )
+    parser.add_argument(
+        "--trace", type=_trace, metavar="PATH", help="Mooncake's conversation_trace.jsonl, plain or .xz"
+    )
+    parser.add_argument(
+        "--against", type=_checkout, metavar="CHECKOUT", help="another release, to replay the trace on too"
+    )
     arguments = parser.parse_args()
     known, asked = _expanded(PARTS), _expanded(arguments.parts or PARTS)
     if unknown := [part for part in asked if part not in known]:
@@ -38,6 +47,22 @@ def parse() -> argparse.Namespace:
     arguments.parts = [part for part in known if part in asked]
     arguments.out = (arguments.out or Path(__file__).parents[2] / "build" / "bench").absolute()
     return arguments
+
+
+def _trace(text: str) -> Path:
+    try:
+        trace_file.read(Path(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return Path(text).absolute()
+
+
+def _checkout(text: str) -> Path:
+    if not all(Path(text, part).exists() for part in ("kvhal", "pyproject.toml", "ci/native_build.py")):
+        raise argparse.ArgumentTypeError(
+            f"{text} is not a checkout of kvhal; make one with `git worktree add`"
+        )
+    return Path(text).resolve()
 
 
 def _expanded(parts: Sequence[str]) -> list[str]:

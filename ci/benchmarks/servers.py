@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -14,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +38,7 @@ VARIABLES = {
     "LMCACHE_TRACK_USAGE": "false",
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -53,7 +55,7 @@ Found = TypeVar("Found")
 class Model(NamedTuple):
     name: str
     token_bytes: int
-    """Of KV, in float32."""
+    """Of KV, in float32 unless it is served in another type."""
 
 
 class Engine:
@@ -61,7 +63,7 @@ class Engine:
 
     def __init__(self, name: str, port: int, rig: "Rig") -> None:
         self.name = name
-        self.client = Client(f"http://{HOST}:{port}", None, PATIENCE_S)
+        self.client = Client(f"http://{HOST}:{port}", None, rig.patience_s)
         self._port = port
         self._rig = rig
 
@@ -122,10 +124,11 @@ def kvhal_connector(**settings: object) -> dict[str, object]:
 class Rig(contextlib.ExitStack):
     """Starts servers side by side, and stops them all at its end."""
 
-    def __init__(self, folder: Path, logs: Path) -> None:
+    def __init__(self, folder: Path, logs: Path, patience_s: float = PATIENCE_S) -> None:
         super().__init__()
         self.folder = folder
         self.logs = logs
+        self.patience_s = patience_s
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._ports: set[int] = set()
         self.callback(self._stop)
@@ -145,35 +148,45 @@ class Rig(contextlib.ExitStack):
         longest_tokens: int,
         kv_tokens: int,
     ) -> Engine:
-        port = self._free_port()
+        """One for the CPU, with KV memory for `kv_tokens`."""
         kv_bytes = (kv_tokens + BLOCK_TOKENS) * model.token_bytes  # vLLM keeps one block empty.
+        sizes = ["--dtype", "float32", "--block-size", BLOCK_TOKENS, "--max-model-len", longest_tokens]
+        return self.vllm(name, model, connector, [*sizes, "--kv-cache-memory-bytes", kv_bytes, *flags], {})
+
+    def vllm(
+        self,
+        name: str,
+        model: Model,
+        connector: Mapping[str, object] | LMCacheServer | None,
+        flags: Sequence[object],
+        variables: Mapping[str, str],
+    ) -> Engine:
+        port = self._free_port()
         command = [_program("vllm"), "serve", model.name, "--host", HOST, "--port", port, "--enforce-eager"]
-        command += ["--dtype", "float32", "--block-size", BLOCK_TOKENS, "--max-model-len", longest_tokens]
-        command += [
-            "--kv-cache-memory-bytes",
-            kv_bytes,
-            "--gpu-memory-utilization",
-            0.05,
-            "--max-num-seqs",
-            8,
-        ]
+        command += ["--gpu-memory-utilization", 0.05, "--max-num-seqs", 8]
         command += ["--skip-tokenizer-init", "--enable-prompt-tokens-details", *flags]
-        variables = {}
         if isinstance(connector, LMCacheServer):
-            variables, connector = connector.variables, connector.connector
+            variables, connector = {**variables, **connector.variables}, connector.connector
         if connector is not None:
             command += ["--kv-transfer-config", json.dumps({"kv_role": "kv_both", **connector})]
         self._start(name, command, variables)
         return Engine(name, port, self)
 
     def lmcache(
-        self, mode: str, pool_bytes: int, lower_tier: str, adapter: Mapping[str, object], *flags: str
+        self,
+        mode: str,
+        pool_bytes: int,
+        lower_tier: str = "none",
+        adapter: Mapping[str, object] | None = None,
+        *flags: str,
     ) -> LMCacheServer:
         server = LMCacheServer(mode, lower_tier, self._free_port(), self._free_port())
         command = [_program("lmcache"), "server", "--host", HOST, "--port", server.port]
         command += ["--http-host", HOST, "--http-port", server.http_port, "--chunk-size", CHUNK_TOKENS]
         command += ["--l1-size-gb", pool_bytes / 2**30, "--no-l1-use-lazy", "--eviction-policy", "LRU"]
-        command += ["--supported-transfer-mode", mode, "--l2-adapter", json.dumps(adapter), *flags]
+        command += ["--supported-transfer-mode", mode, *flags]
+        if adapter:
+            command += ["--l2-adapter", json.dumps(adapter)]
         if mode == "engine_driven":  # Without shared memory it is several times slower.
             command += ["--shm-name", f"lmcache_bench_{os.getpid()}_{server.port}"]
         threads = {"OMP_NUM_THREADS": str(LMCACHE_THREADS)}
@@ -219,7 +232,7 @@ class Rig(contextlib.ExitStack):
         self.until(answers, f"a server on port {port}", pause_s=0.2)
 
     def until(self, check: Callable[[], Found], what: str, pause_s: float = 0.05) -> Found:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + self.patience_s
         while not (found := check()):
             for name, process in self._processes.items():
                 if process.poll() is not None:
@@ -228,6 +241,14 @@ class Rig(contextlib.ExitStack):
                 raise UnprovenError(f"gave up waiting for {what}; see {self.logs}")
             time.sleep(pause_s)
         return found
+
+    def cause_of_death(self) -> str | None:
+        """The first exception in the log of a server that has ended."""
+        for name, process in self._processes.items():
+            log = self._log(name).read_text(errors="replace")
+            if process.poll() is not None and (found := re.search(r"\b\w*(Error|Exception): .*", log)):
+                return found[0][:300]
+        return None
 
     def _start(self, name: str, command: list[Any], variables: Mapping[str, str]) -> None:
         with self._log(name).open("w") as log:
@@ -290,7 +311,9 @@ def metrics(port: int) -> Counter[str]:
 
 
 def _program(name: str) -> Path:
-    return Path(sys.executable).with_name(name)
+    """Beside this Python, unless that is the system's."""
+    beside = Path(sys.executable).with_name(name)
+    return beside if beside.exists() else Path(shutil.which(name) or name)
 
 
 def _shared_files(pid: int) -> set[Path]:

@@ -27,7 +27,16 @@ def lane(checkout, tmp_path):
                 for file in filter(lambda file: file.suffix != ".pyc", package.files):
                     wheel.write(file.locate(), file)
         variables = {"PYTHON": bare.python, "OUT": tmp_path / "out", "KVHAL_TRANSFER": "a-private-setting"}
-        ended = run(copy / "ci/test", name, "--", "--size-mib=32", cwd=tmp_path, status=status, **variables)
+        ended = run(
+            copy / "ci/test",
+            name,
+            "--",
+            "--size-mib=32",
+            "--tokens=256",
+            cwd=tmp_path,
+            status=status,
+            **variables,
+        )
         [report] = (tmp_path / "out").iterdir()
         return json.loads(report.read_text()), ended.stdout
 
@@ -35,7 +44,7 @@ def lane(checkout, tmp_path):
 
 
 def test_it_passes_on_a_real_device(lane):
-    report, _ = lane("cpu", 0)
+    report, shown = lane("cpu", 0)
     assert (report["passed"], report["native"]["libhost_copy.so"]) == (True, "built")
     results = {name: step["result"] for name, step in report["steps"].items()}
     assert results["conformance"]["passed"] > 0 == results["conformance"]["failed"]
@@ -43,6 +52,10 @@ def test_it_passes_on_a_real_device(lane):
     assert used == {"auto": ["native"], "native": ["native"], "torch": ["torch"]}
     assert {result["method"] for result in results["benchmark"]["results"]} == {"memcpy", "native", "torch"}
     assert list(results["benchmark"]["kernels"]) == kernel_names()
+    rows = results["restores"]["rows"]
+    assert {row["unit"] for row in rows} == {"GB/s", "ms"}
+    assert all(row["met"] is not None and f"| {row['measure']} | kvhal: " in shown for row in rows)
+    assert "| vLLM is not installed | ahead of all | not measured |" in shown
     assert open_device("cpu").info.identity not in json.dumps(report)
 
 
@@ -77,6 +90,13 @@ def test_a_step_that_hangs_fails_or_says_nothing_does_not_pass(hardware, tmp_pat
     (tmp_path / "step.py").write_text(code)
     step = hardware.run_step(tmp_path, "cpu", ["step"], 2 if "sleep" in code else 60)
     assert (step["passed"], step["ending"]) == (False, ending)
+
+
+def test_a_step_that_is_stopped_may_first_stop_its_servers(hardware, tmp_path):
+    handler = "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), sys.exit('servers stopped')))"
+    (tmp_path / "step.py").write_text(f"import signal, sys, time; {handler}; time.sleep(600)")
+    step = hardware.run_step(tmp_path, "cpu", ["step"], 2)
+    assert (step["passed"], step["log"]) == (False, "servers stopped\n")
 
 
 def test_messages_lose_what_names_the_machine(hardware, tmp_path, monkeypatch):
