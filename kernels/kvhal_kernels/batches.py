@@ -3,8 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
 from kvhal.hal import SKIP, CopyPlan, PageTable
@@ -26,59 +25,39 @@ class Span(NamedTuple):
     size_bytes: int
 
 
-@dataclass(frozen=True)
 class Batch:
     """Some pages of stretches of equal length. The buffer has one row for each stretch, packed as a slot."""
 
-    plan: CopyPlan
-    pages: range
-    stretches: Sequence[Stretch]
+    def __init__(self, plan: CopyPlan, pages: range, stretches: Sequence[Stretch]) -> None:
+        self.plan, self.pages, self.stretches = plan, pages, stretches
+        self.ids = [block for stretch in stretches for block in stretch.ids]
+        self.blocks_per_row = len(stretches[0].ids)
+        self.row_bytes = self.blocks_per_row * _block_bytes(plan.table, pages)
+        self.size_bytes = len(stretches) * self.row_bytes
 
-    @property
-    def ids(self) -> list[int]:
-        return [block for stretch in self.stretches for block in stretch.ids]
-
-    @property
-    def blocks_per_row(self) -> int:
-        return len(self.stretches[0].ids)
-
-    @property
-    def row_bytes(self) -> int:
-        return self.start_in_row(self.pages.stop)
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.stretches) * self.row_bytes
-
-    def start_in_row(self, page: int) -> int:
-        return self.blocks_per_row * _block_bytes(self.plan.table, range(self.pages.start, page))
-
-    def spans(self, cuts: Sequence[int]) -> list[Span]:
+    def spans(self, cuts: Sequence[int]) -> Iterator[Span]:
         """As few as can be. `cuts` are the offsets at which the host memory's registrations meet."""
-        joined: list[Span] = []
-        for span in self._packed_spans():
-            if joined and joined[-1].host + joined[-1].size_bytes == span.host:
-                joined[-1] = joined[-1]._replace(size_bytes=joined[-1].size_bytes + span.size_bytes)
-            else:
-                joined.append(span)
-        spans: list[Span] = []
-        for staged, host, size_bytes in joined:
-            inside = cuts[bisect_right(cuts, host) : bisect_left(cuts, host + size_bytes)]
-            ends = pairwise([host, *inside, host + size_bytes])
-            spans += (Span(staged + start - host, start, end - start) for start, end in ends)
-        return spans
+        staged = 0
+        for first, last in self._host_ranges():
+            inside = cuts[bisect_right(cuts, first) : bisect_left(cuts, last)]
+            for start, end in pairwise([first, *inside, last]):
+                yield Span(staged, start, end - start)
+                staged += end - start
 
-    def _packed_spans(self) -> Iterator[Span]:
+    def _host_ranges(self) -> list[tuple[int, int]]:
+        """The start and the end of each, in the buffer's order. Neighbours are joined."""
         table, per_slot, count = self.plan.table, self.plan.blocks_per_slot, self.blocks_per_row
         # The pages of a whole slot follow each other on the host. Those of a part of it do not.
         groups = [self.pages] if count == per_slot else [range(page, page + 1) for page in self.pages]
-        staged = 0
-        for slot_offset, place, _ in self.stretches:
-            for group in groups:
-                block_bytes = _block_bytes(table, group)
-                host = slot_offset + per_slot * table.starts[group.start] + place * block_bytes
-                yield Span(staged, host, count * block_bytes)
-                staged += count * block_bytes
+        ranges: list[tuple[int, int]] = []
+        for (slot_offset, place, _), group in product(self.stretches, groups):
+            block_bytes = _block_bytes(table, group)
+            start = slot_offset + per_slot * table.starts[group.start] + place * block_bytes
+            end = start + count * block_bytes
+            if ranges and ranges[-1][1] == start:
+                start, _ = ranges.pop()
+            ranges.append((start, end))
+        return ranges
 
 
 def stretches_of(plan: CopyPlan) -> Iterator[Stretch]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -63,15 +63,11 @@ class TorchKernel(StagedKernel):
         ids = torch.tensor(batch.ids, device="cpu")
         kinds = {steps: steps.rows_of(ids) for steps in {matrices[page][1] for page in batch.pages}}
         sizes = [len(rows) for rows in kinds.values()]
-        where = {
-            steps: slice(end - size, end)
-            for steps, size, end in zip(kinds, sizes, accumulate(sizes), strict=True)
-        }
         upload = self._uploads.prepare(torch.cat(list(kinds.values())))
 
         def pack(staging: torch.Tensor) -> None:
             uploaded, dtype = upload(), matrices[0][0].dtype
-            indices = {steps: uploaded[part] for steps, part in where.items()}
+            indices = dict(zip(kinds, uploaded.split_with_sizes(sizes), strict=True))
             widths = [batch.blocks_per_row * table.pages[page].block_bytes for page in batch.pages]
             rows = staging.view(dtype).view(len(batch.stretches), -1)
             parts = rows.split_with_sizes([width // dtype.itemsize for width in widths], dim=1)

@@ -61,7 +61,7 @@ class StagedKernel(Kernel):
 
     def _queue(self, batch: Batch, cuts: Sequence[int], stream: Stream) -> None:
         # One piece of work: after a failure, no launch may run without the upload that tells it where to.
-        stream.submit(partial(self._copy, batch, self._packer(batch), batch.spans(cuts), stream))
+        stream.submit(partial(self._copy, batch, self._packer(batch), list(batch.spans(cuts)), stream))
 
     def _copy(self, batch: Batch, pack: Packer, spans: Sequence[Span], stream: Stream) -> None:
         # Always one size, so that torch's allocator hands each stream the same buffer again, in stream order.
