@@ -14,7 +14,7 @@ import re
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_uint64, c_void_p
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
@@ -28,16 +28,8 @@ _UNSUPPORTED = 207000
 _LAST_SWAPPING_LINUX = (5, 10)
 # ACL's NCHW, NHWC, ND and NCDHW. The other formats are tiled, and torch's operators convert them.
 _PLAIN_FORMATS = (0, 1, 2, 30)
-
-
-class _Family(NamedTuple):
-    name: str
-    socs: str
-    has_near_node: bool
-
-
-# A plain Ascend910B, with no digit, is of the first generation.
-_FAMILIES = (_Family("A2", r"Ascend910B[1-4].*", True), _Family("A3", r"Ascend910_93\d\d.*", False))
+# The SoCs of each family. A plain Ascend910B, with no digit, is of the first generation.
+_FAMILIES = {"A2": r"Ascend910B[1-4].*", "A3": r"Ascend910_93\d\d.*"}
 
 
 class _PcieInfo(ctypes.Structure):
@@ -102,8 +94,8 @@ class AscendDevice(Accelerator):
     def _describe(self, properties: Any) -> DeviceInfo:
         info = super()._describe(properties)
         family = _family(info.name)
-        node = info.numa_node if family.has_near_node else None
-        return dataclasses.replace(info, name=f"{info.name} ({family.name})", numa_node=node)
+        node = info.numa_node if family == "A2" else None  # An A3 has no near node.
+        return dataclasses.replace(info, name=f"{info.name} ({family})", numa_node=node)
 
     def _versions(self, properties: Any) -> Mapping[str, str]:
         versions = {"torch_npu": str(importlib.import_module(self.plugin).__version__)}
@@ -201,9 +193,9 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def _family(soc: str) -> _Family:
-    for family in _FAMILIES:
-        if re.fullmatch(family.socs, soc):
+def _family(soc: str) -> str:
+    for family, socs in _FAMILIES.items():
+        if re.fullmatch(socs, soc):
             return family
     raise UnavailableError(
         f"the SoC {soc!r} is not supported; use an A2 (Ascend910B1 to B4) or an A3 (Ascend910_93xx)"

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import sys
-from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -36,14 +35,13 @@ class Copies(NamedTuple):
         return cls(*(array("q", column) for column in zip(*rows, strict=True)))
 
 
-class _Call(NamedTuple):
-    targets: c_void_p
-    sources: c_void_p
-    sizes: c_void_p
-    entries: c_size_t
+_Call = tuple[c_void_p, c_void_p, c_void_p, c_size_t]
+"""The targets, sources and sizes of one driver call, and their number."""
 
 
-class CopyEngine(ABC):
+class CopyEngine:
+    """A subclass names a vendor's calls, and says where they differ from CUDA's."""
+
     batch_name: ClassVar[str]
     most_entries: ClassVar[int]
     plain_name: ClassVar[str]
@@ -84,7 +82,7 @@ class CopyEngine(ABC):
         for first in range(0, len(copies.sizes), self.most_entries):
             entries = c_size_t(min(self.most_entries, len(copies.sizes) - first))
             columns = _pointer(targets, first), _pointer(sources, first), _pointer(copies.sizes, first)
-            self._queue_some(_Call(*columns, entries), direction, stream)
+            self._queue_some((*columns, entries), direction, stream)
 
     def _queue_some(self, call: _Call, direction: Direction, stream: Stream) -> None:
         refusal, handle = None, stream.native_handle()
@@ -120,22 +118,14 @@ class CopyEngine(ABC):
         return None if status else answer.value
 
     def _batches_on(self, handle: int) -> bool:
-        return True
-
-    @abstractmethod
-    def _arguments(self, call: _Call, direction: Direction) -> tuple[object, ...]:
-        """Those of the batched copy, less the last two: where it failed, and the stream."""
-
-
-class _CudaShapedEngine(CopyEngine):
-    def _batches_on(self, handle: int) -> bool:
         return handle > 1  # The default and the legacy stream take no batch.
 
     def _arguments(self, call: _Call, direction: Direction) -> tuple[object, ...]:
+        """Those of the batched copy, less the last two: where it failed, and the stream."""
         return (*call, _IN_STREAM_ORDER, byref(c_size_t(0)), c_size_t(1))
 
 
-class _CudaEngine(_CudaShapedEngine):
+class _CudaEngine(CopyEngine):
     batch_name = "cuMemcpyBatchAsync"
     most_entries = sys.maxsize
     plain_name = "cuMemcpyAsync"
@@ -156,7 +146,7 @@ class _CudaEngine(_CudaShapedEngine):
         return None
 
 
-class _MusaEngine(_CudaShapedEngine):
+class _MusaEngine(CopyEngine):
     batch_name = "musaMemcpyBatchAsync"
     most_entries = 1024
     plain_name = "musaMemcpyAsync"
@@ -176,6 +166,9 @@ class _AscendEngine(CopyEngine):
     most_entries = 4096
     plain_name = "aclrtMemcpyAsync"
     plain_form = _WITH_ROOM_AND_KIND
+
+    def _batches_on(self, handle: int) -> bool:
+        return True
 
     def _arguments(self, call: _Call, direction: Direction) -> tuple[object, ...]:
         host, device = (0, 0), (self.device.index, 1)  # Each place is an id and a type; the target is first.
