@@ -24,11 +24,6 @@ _START_S = 90.0
 _EXIT_S = 5.0
 
 
-class _Message(msgspec.Struct):
-    value: msgspec.Raw
-    error: str | None = None
-
-
 class Request(msgspec.Struct):
     side: str
     platform: str
@@ -42,16 +37,15 @@ class Channel:
         self._lines = connection.makefile("rb")
 
     def send(self, value: object = None, *, error: str | None = None) -> None:
-        message = _Message(msgspec.Raw(msgspec.json.encode(value)), error)
-        self.connection.sendall(msgspec.json.encode(message) + b"\n")
+        self.connection.sendall(msgspec.json.encode({"value": value, "error": error}) + b"\n")
 
     def receive(self, kind: type[T]) -> T:
         if not (line := self._lines.readline()):
             raise ConnectionResetError("the other process ended")
-        message = msgspec.json.decode(line, type=_Message)
-        if message.error is not None:
-            raise CheckError(f"in the other process: {message.error}")
-        return msgspec.json.decode(message.value, type=kind)
+        message = msgspec.json.decode(line)
+        if (error := message.get("error")) is not None:
+            raise CheckError(f"in the other process: {error}")
+        return msgspec.convert(message["value"], kind)
 
     def pause(self) -> None:
         """Wait for the other side's `send()`."""
@@ -65,17 +59,15 @@ class Channel:
 
 
 class Peer:
-    """Started on first use and kept for every device, since loading torch takes seconds."""
+    """Started on first use, and again after `close`. It serves every device, as loading torch is slow."""
 
     def __init__(self) -> None:
         self._resources = ExitStack()
         self._channel: Channel | None = None
-        self._conversing = False
 
     def converse(self, device: Device, timeout_s: float, here: Callable[[Channel], None], there: str) -> None:
         """Run one side of a conversation in this process, and the one named `there` in the peer."""
         channel = self._channel = self._channel or self._start()
-        self._conversing = True
         channel.connection.settimeout(max(_START_S, timeout_s))
         try:
             channel.send(Request(there, device.platform, device.index, timeout_s))
@@ -90,15 +82,9 @@ class Peer:
             self._output.seek(0)
             last_words = self._output.read().decode(errors="replace").strip().splitlines()[-3:]
             raise CheckError("; ".join([cause, *last_words])) from error
-        self._conversing = False
-
-    def abandon(self) -> None:
-        """A conversation that broke off cannot be resumed, so the next gets a new process."""
-        if self._conversing:
-            self.close()
 
     def close(self) -> None:
-        self._channel, self._conversing = None, False
+        self._channel = None
         self._resources.close()
 
     def _start(self) -> Channel:

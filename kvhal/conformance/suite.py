@@ -80,7 +80,7 @@ class Suite(AbstractContextManager["Suite"]):
         ended, _ = concurrent.futures.wait([in_thread(lambda: self._run(case))], deadline_s)
         outcome, reason = ended.pop().result() if ended else (Outcome.FAILED, f"it hung for {deadline_s:g} s")
         if outcome is Outcome.FAILED:
-            self._peer.abandon()
+            self._peer.close()  # A conversation that broke off cannot be resumed.
         return Result(case.name, outcome, reason, time.perf_counter() - started)
 
     def close(self) -> None:
