@@ -26,8 +26,8 @@ class KernelLoader(Generic[K]):
     """The word for one of its kernels in messages."""
     installed: Callable[[], Mapping[str, type[K] | HalError]]
     """Gives each class by entry point, the best first, or why it did not import."""
-    build: Callable[..., K]
-    """Gives a self-tested kernel of a class for a device. Raises `UnavailableError` if it is absent."""
+    self_test: Callable[..., None]
+    """Raises `UnavailableError` if a new kernel turns out absent, and anything else if it is broken."""
 
     def names(self) -> list[str]:
         """The best first."""
@@ -55,7 +55,7 @@ class KernelLoader(Generic[K]):
         try:
             for kind in self._classes(device, name):
                 try:
-                    kernel = self.build(kind, device)
+                    self.self_test(kernel := kind(device))
                 except UnavailableError as reason:
                     absences.append(str(reason))
                 else:
@@ -67,21 +67,8 @@ class KernelLoader(Generic[K]):
         return None, Capability(State.ABSENT, reasons or f"there is none for the {device.platform} platform")
 
 
-def _build_copy_kernel(kind: type[Kernel], device: Device) -> Kernel:
-    selftest.self_test(kernel := kind(device))
-    return kernel
-
-
-def _build_hash_kernel(kind: type[HashKernel], device: Device) -> HashKernel:
-    try:
-        sparse_selftest.self_test(kernel := kind(device))
-    except NotImplementedError as error:
-        raise UnavailableError(f"torch lacks an operator here: {str(error).split('. ')[0]}") from error
-    return kernel
-
-
-COPY_KERNELS = KernelLoader("kernel", lambda: registry.kernels(), _build_copy_kernel)
-HASH_KERNELS = KernelLoader("hash kernel", registry.hash_kernels, _build_hash_kernel)
+COPY_KERNELS = KernelLoader("kernel", lambda: registry.kernels(), selftest.self_test)
+HASH_KERNELS = KernelLoader("hash kernel", registry.hash_kernels, sparse_selftest.self_test)
 
 
 def kernel_names() -> list[str]:

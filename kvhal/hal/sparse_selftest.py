@@ -2,7 +2,7 @@
 
 import torch
 
-from kvhal.hal.errors import HalError
+from kvhal.hal.errors import HalError, UnavailableError
 from kvhal.hal.sparse_kernel import MIDDLE, WORD_BITS, Codes, HashKernel
 
 _ROWS, _GROUPS = 6, 2
@@ -19,9 +19,13 @@ def self_test(kernel: HashKernel, vectors: int = 32, bits: int = 64, queries: in
     asked = torch.randint(-7, 9, (_GROUPS, queries, bits), generator=noise) - 0.5
     asked[..., 0] = MIDDLE
     asked *= torch.randint(1, 9, (_GROUPS, queries, 1), generator=noise) / 8
-    codes = Codes.blank(_ROWS, vectors, bits, device)
-    kernel.encode(blocks.to(device), torch.tensor(_WRITTEN, dtype=torch.int32).to(device), codes)
-    scores = kernel.score(asked.to(device), torch.tensor(_SCORED, dtype=torch.int32).to(device), codes).cpu()
+    rows = torch.tensor(_SCORED, dtype=torch.int32)
+    try:
+        codes = Codes.blank(_ROWS, vectors, bits, device)
+        kernel.encode(blocks.to(device), torch.tensor(_WRITTEN, dtype=torch.int32).to(device), codes)
+        scores = kernel.score(asked.to(device), rows.to(device), codes).cpu()
+    except NotImplementedError as error:
+        raise UnavailableError(f"torch lacks an operator here: {str(error).split('. ')[0]}") from error
 
     stored = torch.zeros(_ROWS, vectors, bits)
     for row, block in zip(_WRITTEN, blocks, strict=True):
@@ -31,7 +35,6 @@ def self_test(kernel: HashKernel, vectors: int = 32, bits: int = 64, queries: in
     signs = (codes.signs.cpu().transpose(1, 2)[..., None] >> torch.arange(WORD_BITS) & 1).flatten(2)
     scales, means = codes.scales.cpu().float(), codes.means.cpu().float()
     rebuilt = means[:, None] + scales[..., None] * (2 * signs - 1)
-    rows = torch.tensor(_SCORED)
     expected = torch.einsum("gqb,gnvb->gqnv", asked, rebuilt[rows % _ROWS]).amax(-1)
     expected.masked_fill_(((rows < 0) | (rows >= _ROWS))[:, None], -torch.inf)
     for what, right in {
