@@ -57,19 +57,11 @@ def check_tier(open_tier: Callable[[], Tier]) -> None:
 
     An optional method is checked unless it raises `NotImplementedError`.
     """
+    required = (_absence, _round_trip, _wrong_size, _batches, _replacing, _races)
+    optional = (_listing, _head, _clearing)
     with contextlib.ExitStack() as stack:
         trial = _Trial(open_tier, stack)
-        for check in (
-            _absence,
-            _round_trip,
-            _wrong_size,
-            _batches,
-            _replacing,
-            _races,
-            _listing,
-            _head,
-            _clearing,
-        ):
+        for check in (*required, *optional):
             with trial.key() as key:
                 check(trial, key)
 
