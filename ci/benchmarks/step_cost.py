@@ -1,4 +1,4 @@
-"""The time that vLLM spends in the connector in a decode step, scheduler and worker together."""
+"""What the connector costs vLLM in a decode step, and for each request that finds nothing to reuse."""
 
 import os
 import subprocess
@@ -8,29 +8,39 @@ import msgspec
 
 from benchmarks.models import small_llama
 from benchmarks.row import Row
-from benchmarks.servers import VARIABLES, Rig
+from benchmarks.servers import VARIABLES, Model, Rig
 from kvhal.bench.timing import Spread
 from kvhal.errors import SetupError
 
 REQUESTS = 256
-MOST_MICROSECONDS = 100
+"""In a decode step."""
+CHUNKS = 2
+"""In the prompt of a request with no reuse."""
 
 
 def rows(rig: Rig) -> list[Row]:
     model = small_llama(rig.folder, layers=2, hidden=256, mlp=256, heads=4, kv_heads=2)
-    log, result = rig.logs / "step.log", rig.folder / "steps.json"
-    command = [sys.executable, "-m", "benchmarks.timed_engine", model.name, str(REQUESTS), str(result)]
+    return [
+        _row(rig, model, "step", f"Connector's cost per decode step, {REQUESTS} running requests", 100),
+        _row(rig, model, "request", f"Fixed cost of a request with no reuse, {CHUNKS} chunks stored", 1000),
+    ]
+
+
+def _row(rig: Rig, model: Model, each: str, measure: str, most_us: int) -> Row:
+    """`each` names what `timed_engine` times."""
+    log, result = rig.logs / f"{each}.log", rig.folder / f"{each}.json"
+    arguments = [each, model.name, str(model.token_bytes), str(result)]
     with log.open("w") as output:
+        command = [sys.executable, "-m", "benchmarks.timed_engine", *arguments]
         if subprocess.call(command, env=os.environ | VARIABLES, stdout=output, stderr=output):
             raise SetupError(f"the timed engine failed; see {log}")
-    spread = Spread.of(steps := msgspec.json.decode(result.read_bytes(), type=list[float]))
-    return [
-        Row(
-            measure=f"Connector's cost per decode step, {REQUESTS} running requests",
-            unit="µs",
-            figures={"kvhal": spread},
-            result=f"{spread.median:.0f} µs over {len(steps)} steps",
-            target=f"≤ {MOST_MICROSECONDS} µs",
-            met=spread.median <= MOST_MICROSECONDS,
-        )
-    ]
+    rounds = msgspec.json.decode(result.read_bytes(), type=dict[str, list[float]])
+    figures = {name: Spread.of(values) for name, values in rounds.items()}
+    return Row(
+        measure=measure,
+        unit="µs",
+        figures=figures,
+        result=f"{figures['kvhal'].median:,.0f} µs over {len(rounds['kvhal'])} {each}s",
+        target=f"≤ {most_us:,} µs",
+        met=figures["kvhal"].median <= most_us,
+    )
