@@ -25,12 +25,14 @@ from kvhal.connectors.vllm import register
 from kvhal.format.space import DIGEST_BYTES
 from tests.connectors.vllm_simulation import planning
 from tests.connectors.vllm_simulation.rank import BLOCK, Clock, LateDevice, Layers, Rank, Work
-from tests.tiny_models import VOCABULARY
+from tests.tiny_models import VOCABULARY, random_prompt
 
 FULL = (Layers((8, 8)),)
 HYBRID = (Layers((8, 8)), Layers((8, 8), window=40))
 RECURRENT = (Layers((8, 8)), Layers((8, 8), recurrent=True))
 CHUNK = 32
+PROMPT = random_prompt(0, 4 * CHUNK + 5)
+RECORD_BYTES = 8192
 PATIENCE_S = 60
 # Beside the official vLLM, `auto` could choose the interpreted Triton kernel, which only one thread may run.
 SETTINGS = {"memory_size": "1MiB", "chunk_tokens": CHUNK, "transfer": "torch"}

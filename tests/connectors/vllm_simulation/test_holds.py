@@ -5,11 +5,9 @@ import pytest
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.worker import Worker
 from tests.connectors.vllm_models.records import records_of
-from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECURRENT
+from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECORD_BYTES, RECURRENT
 from tests.connectors.vllm_simulation.traffic import require_sound_traffic, start
 from tests.tiny_models import random_prompt
-
-RECORD_BYTES = 8192
 
 
 @pytest.fixture(autouse=True)

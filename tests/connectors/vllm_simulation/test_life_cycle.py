@@ -1,32 +1,22 @@
 """One scenario at a time on the real scheduler. The simulated ranks check every byte that a request reads."""
 
-import contextlib
-import logging
-import sys
-import threading
-import time
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.request import RequestStatus
 
-from kvhal import SetupError
-from kvhal.config import load_settings
-from kvhal.connectors.vllm import worker
-from kvhal.sidecar.client import PING_S
-from kvhal.sidecar.server import Sidecar
-from kvhal.tiers.disk import DiskTier
 from kvhal.tiers.registry import configured_tiers
-from tests.connectors.vllm_simulation.engine import CHUNK, FULL, HYBRID, RECURRENT, continue_sequence
-from tests.engine.rig import eventually
+from tests.connectors.vllm_simulation.engine import (
+    CHUNK,
+    FULL,
+    HYBRID,
+    PROMPT,
+    RECORD_BYTES,
+    RECURRENT,
+    continue_sequence,
+)
 from tests.tiny_models import random_prompt
-
-PROMPT = random_prompt(0, 4 * CHUNK + 5)
-RECORD_BYTES = 8192
 
 
 def records(folder):
@@ -241,115 +231,6 @@ def test_asking_repeatedly_reserves_nothing_and_counts_once(start_engine):
     assert engine.counts["looked_up_tokens"] - looked_up == engine.counts["restored_tokens.memory"] == 128
 
 
-def test_the_scheduler_keeps_serving_while_a_look_up_hangs(start_engine, tmp_path, monkeypatch):
-    engine, answer, threads = start_engine(disk_path=str(tmp_path), timeout="1h"), threading.Event(), set()
-
-    def hang(tier, keys):
-        threads.add(threading.current_thread())
-        answer.wait()
-        return [False] * len(keys)
-
-    engine.serve(PROMPT)
-    engine.forget_device_cache()
-    monkeypatch.setattr(DiskTier, "contains", hang)
-    try:
-        stuck, hit = engine.add(random_prompt(1, 100)), engine.add(PROMPT)
-        engine.run_until(lambda: hit.is_finished() and threads)
-        assert not stuck.num_computed_tokens
-        assert engine.counts["restored_tokens.memory"] == 4 * CHUNK
-        assert threading.current_thread() not in threads
-    finally:
-        answer.set()
-    engine.settle()
-    assert stuck.status == RequestStatus.FINISHED_LENGTH_CAPPED
-
-
-@pytest.mark.parametrize(("engines", "waits"), [(1, True), (2, False)])
-def test_a_step_waits_for_a_load_only_if_no_other_engine_steps_with_it(
-    start_engine, tmp_path, monkeypatch, engines, waits
-):
-    writer = start_engine(ranks=1, disk_path=str(tmp_path))
-    writer.serve(PROMPT)
-    writer.flush()
-    engine = start_engine(
-        ranks=1,
-        disk_path=str(tmp_path),
-        adjust=lambda config: setattr(config.parallel_config, "data_parallel_size", engines),
-    )
-    asked = []
-    monkeypatch.setattr(worker, "wait", lambda futures, timeout_s, *_: asked.append(timeout_s))
-    assert engine.serve(PROMPT) == {"disk": 4 * CHUNK}
-    assert (worker._IDLE_WAIT_S in asked) == waits
-
-
-def test_a_look_up_that_never_answers_falls_back_to_memory(start_engine, tmp_path, monkeypatch):
-    engine, answer = start_engine(disk_path=str(tmp_path), timeout="200ms"), threading.Event()
-    engine.serve(PROMPT[:70])
-    engine.forget_device_cache()
-    monkeypatch.setattr(DiskTier, "contains", lambda tier, keys: answer.wait() and [False] * len(keys))
-    try:
-        assert engine.serve(PROMPT) == {"memory": 2 * CHUNK}
-    finally:
-        answer.set()
-
-
-@pytest.mark.parametrize("groups", [FULL, HYBRID], ids=["full", "hybrid"])
-def test_a_listed_key_that_never_loads_is_not_retried_endlessly(start_engine, tmp_path, monkeypatch, groups):
-    monkeypatch.setattr(DiskTier, "contains", lambda tier, keys: [True] * len(keys))
-    engine = start_engine(groups=groups, disk_path=str(tmp_path))
-    assert engine.serve(PROMPT) == {}
-    assert 1 <= engine.counts["failed_restores.missing"] <= 2
-
-
-def test_saves_for_a_stalled_tier_give_their_blocks_back_when_they_are_needed(
-    start_engine, tmp_path, monkeypatch
-):
-    resume = threading.Event()
-    monkeypatch.setattr(DiskTier, "write_many", lambda *_: resume.wait())
-    settings = {"disk_path": str(tmp_path), "memory_size": f"{4 * RECORD_BYTES}B", "timeout": "1h"}
-    engine = start_engine(ranks=1, blocks=12, **settings)
-    try:
-        requests = [engine.add(random_prompt(number, len(PROMPT))) for number in range(6)]
-        engine.run_until(lambda: all(request.is_finished() for request in requests))
-        assert engine.counts["unwritten_records.disk"] > 0
-    finally:
-        resume.set()
-    engine.assert_nothing_leaked()
-
-
-def test_events_tell_a_router_what_each_tier_holds(start_engine, tmp_path):
-    engine = start_engine(events=True, disk_path=str(tmp_path), memory_size=f"{8 * RECORD_BYTES}B")
-
-    def held():
-        media = {"GPU": {}, "CPU": {}, "STORAGE": {}}
-        for event in engine.published:
-            if isinstance(event, BlockStored):
-                for place, block_hash in enumerate(event.block_hashes):
-                    parent = [event.parent_block_hash, *event.block_hashes][place]
-                    media[event.medium][block_hash] = (
-                        parent,
-                        list(event.token_ids[16 * place : 16 * place + 16]),
-                    )
-            elif isinstance(event, BlockRemoved):
-                for block_hash in event.block_hashes:
-                    del media[event.medium][block_hash]
-        return media
-
-    engine.serve(PROMPT)
-    engine.flush()
-    first = held()
-    assert len(first["GPU"]) == 8
-    assert first["CPU"] == first["STORAGE"] == first["GPU"]
-    engine.serve(random_prompt(1, len(PROMPT)))
-    engine.flush()
-    second = held()
-    assert second["STORAGE"] == second["GPU"]
-    assert second["CPU"].keys() == second["GPU"].keys() - first["GPU"].keys()
-    engine.scheduler.reset_connector_cache()
-    engine.flush()
-    assert held()["CPU"] == held()["STORAGE"] == {}
-
-
 def with_image(engine, identifier):
     """The hit for a prompt whose third chunk holds an image. Only the connector is told of it."""
     request = engine.add(PROMPT)
@@ -373,111 +254,9 @@ def test_another_image_ends_the_hit_where_it_starts(start_engine):
     assert with_image(engine, identifier[:-1] + "b") == 2 * CHUNK
 
 
-def test_the_failure_policy_becomes_recompute_and_that_is_logged(start_engine, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("kvhal"), "propagate", True)
-    with caplog.at_level(logging.INFO, "kvhal"):
-        engine = start_engine(ranks=2, memory_size="2MiB")
-    assert engine.scheduler.recompute_kv_load_failures
-    assert "kv_load_failure_policy to recompute" in caplog.text
-    engine.serve(PROMPT)
-    assert engine.scheduler.connector._scheduler.meter.totals()["pool_bytes"] == 2 << 20
-    assert "2 MiB for this engine's ranks on this host" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"memory_sise": "1GiB"}, "did you mean memory_size"),
-        ({"memory_size": 8}, "no unit"),
-        ({"memory_size": "4KiB"}, "raise memory_size"),
-    ],
-)
-def test_a_set_up_that_cannot_work_is_refused_at_start(start_engine, settings, message):
-    with pytest.raises(SetupError, match=message):
-        start_engine(**settings)
-
-
-def test_a_queued_requests_hit_is_fetched_from_disk_before_its_turn(start_engine, tmp_path):
-    first = start_engine(disk_path=str(tmp_path), ranks=1)
-    first.serve(PROMPT)
-    first.flush()
-    engine = start_engine(disk_path=str(tmp_path), ranks=1)
-    engine.scheduler.max_num_active_reqs = 0
-    request = engine.add(PROMPT)
-    engine.run_until(lambda: engine.counts["read_bytes.disk"] == 4 * RECORD_BYTES)
-    assert (request.status, engine.counts["restored_bytes"]) == (RequestStatus.WAITING, 0)
-    engine.scheduler.max_num_active_reqs = 1
-    engine.settle()
-    assert engine.counts["restored_tokens.memory"] == 4 * CHUNK
-    assert engine.counts["read_bytes.disk"] == 4 * RECORD_BYTES
-
-
 def test_a_hit_that_an_empty_device_cannot_admit_is_withdrawn(start_engine):
     engine = start_engine()
     engine.serve(PROMPT)
     engine.forget_device_cache()
     engine.scheduler._spec_decode_step_blocks = 1000  # vLLM keeps these free only when it admits a load.
     assert engine.serve(PROMPT) == {}
-
-
-def test_a_metrics_error_does_not_stop_serving(start_engine):
-    engine, registry = start_engine(), CollectorRegistry()
-    kinds = {kind: partial(kind, registry=registry) for kind in (Counter, Gauge, Histogram)}
-    metrics = engine.scheduler.connector.build_prom_metrics(
-        engine.scheduler.vllm_config, kinds, ["engine"], {0: ["0"]}
-    )
-    metrics.observe({"stored_tokens": -1, "no_such_metric": 1, "restored_tokens.disk": 5})
-    assert registry.get_sample_value("vllm:kvhal_restored_tokens_total", {"engine": "0", "tier": "disk"}) == 5
-
-
-def test_a_step_waits_for_a_load_only_while_nothing_else_could_run(start_engine, monkeypatch):
-    engine, waits = start_engine(ranks=1), []
-    engine.serve(PROMPT)
-    engine.forget_device_cache()
-    monkeypatch.setattr("kvhal.connectors.vllm.worker.wait", lambda futures, *_: waits.append(len(futures)))
-    engine.clock.held = True
-    loading, other = engine.add(PROMPT), engine.add([5, 6, 7], max_tokens=20)
-    engine.run_until(lambda: other.num_output_tokens >= 15)
-    assert (loading.status, waits) == (RequestStatus.WAITING_FOR_REMOTE_KVS, [])
-    engine.run_until(lambda: waits)
-    assert (other.is_finished(), waits) == (True, [1])
-    engine.clock.held = False
-    engine.assert_nothing_leaked()
-
-
-@pytest.mark.parametrize(("interval_s", "while_decoding"), [(3600, 0), (0, 7)])
-def test_figures_come_now_and_then_while_decoding_and_always_at_the_end(
-    start_engine, monkeypatch, interval_s, while_decoding
-):
-    monkeypatch.setattr("kvhal.connectors.vllm.scheduler._FIGURES_S", interval_s)
-    engine = start_engine(ranks=1)
-    request = engine.add([5, 6, 7], max_tokens=30)
-    engine.run_until(lambda: request.num_output_tokens >= 10)
-    engine.caches[0].executor.stats.add("stored_bytes", 7)
-    engine.run_until(lambda: request.num_output_tokens >= 20)
-    assert engine.counts["stored_bytes"] == while_decoding
-    engine.settle()
-    assert engine.counts["stored_bytes"] == 7
-
-
-def test_a_late_sidecars_pool_is_pinned_only_once_graphs_have_been_captured(start_engine, tmp_path_factory):
-    path = tmp_path_factory.mktemp("s") / "socket"
-    engine = start_engine(ranks=1, server=str(path))
-    with contextlib.closing(Sidecar(path, load_settings({"memory_size": "1MiB"}))) as sidecar:
-        eventually(lambda: sidecar.connections)  # The scheduler's, which pins nothing.
-        time.sleep(3 * PING_S)
-        assert not engine.ranks[0].device.pinned
-        engine.serve([3])
-        eventually(lambda: engine.caches[0].stats()["tier_healthy.sidecar"])
-        assert engine.ranks[0].device.pinned
-        engine.serve(PROMPT)
-        engine.forget_device_cache()
-        assert engine.serve(PROMPT) == {"memory": 4 * CHUNK}
-
-
-def test_vllm_ascend_is_told_not_to_migrate_the_pool(start_engine, monkeypatch):
-    told = []
-    binding = SimpleNamespace(register_pinned_host_memory=lambda: told.append(True))
-    monkeypatch.setitem(sys.modules, "vllm_ascend.cpu_binding", binding)
-    start_engine(ranks=1)
-    assert told == [True]
