@@ -4,8 +4,8 @@ import hashlib
 import inspect
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import metadata
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 
 
-class PromptCache:
+class PromptCache(AbstractContextManager["PromptCache"]):
     """For a decoder-only text model with full attention, on one device, whose weights no longer change.
 
     `settings` are those of docs/settings.md. Prompts go one at a time, without padding.
@@ -112,12 +112,7 @@ class PromptCache:
     def close(self) -> None:
         self.cache.close()
 
-    def __enter__(self) -> "PromptCache":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _same_weights(self) -> bool:
