@@ -18,9 +18,10 @@ from kvhal.connectors.vllm import sparse_hook, versions
 from kvhal.connectors.vllm.identity import model_identity
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import Hello, RankReport
-from kvhal.connectors.vllm.sparse import Batch, SparseAttention, check_connector
+from kvhal.connectors.vllm.sparse import Batch, SparseAttention
 from kvhal.connectors.vllm.sparse_cpu import SparseCpu, SparseCpuBackend
 from kvhal.connectors.vllm.sparse_flash import SparseFlashBackend, SparseFlashImpl
+from kvhal.connectors.vllm.sparse_hook import check_connector
 from kvhal.connectors.vllm.sparse_mla import SparseMlaImpl
 from kvhal.errors import SetupError
 from kvhal.hal import device_of

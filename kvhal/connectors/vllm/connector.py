@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
@@ -13,12 +13,10 @@ from kvhal.connectors.vllm.messages import Orders, Reports
 from kvhal.connectors.vllm.metrics import ConnectorStats, PrometheusMetrics
 from kvhal.connectors.vllm.scheduler import Scheduler
 from kvhal.connectors.vllm.set_up import given_settings, set_up
+from kvhal.connectors.vllm.sparse_hook import check_connector
 from kvhal.connectors.vllm.worker import Worker
 from kvhal.errors import SetupError
 from kvhal.store.interface import MEMORY
-
-if TYPE_CHECKING:
-    from kvhal.connectors.vllm.sparse import SparseAttention
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +28,6 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     _scheduler: Scheduler
     _worker: Worker
-    _sparse: "SparseAttention | None" = None
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -41,8 +38,6 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self._schedules and recomputes:
             _require_recompute(self._kv_transfer_config)
         if self._settings.sparse is not None:
-            from kvhal.connectors.vllm.sparse import check_connector
-
             check_connector(vllm_config, self._groups, self._beside_other_connectors)
         self._must_give_stats = versions.asks_scheduler_for_stats_only_after_workers()
         if self._schedules:
@@ -117,7 +112,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.await_saves()
 
     def take_events(self) -> Iterable[Any]:
-        return self._scheduler.take_events()
+        return self._scheduler.announcer.take()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()
@@ -130,11 +125,6 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             raise SetupError(
                 "vLLM allocated its KV cache again, which kvhal cannot follow; restart the engine"
             )
-        if (sparse := self._settings.sparse) is not None:
-            from kvhal.connectors.vllm.sparse import SparseAttention
-
-            blocks = self._kv_cache_config.num_blocks
-            self._sparse = SparseAttention(self._vllm_config, blocks, kv_caches, sparse.budget_tokens)
         self._worker = Worker(
             self._vllm_config,
             self._kv_cache_config,
@@ -146,8 +136,6 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if isinstance(orders := self._connector_metadata, Orders):
-            if self._sparse is not None:
-                self._sparse.begin_loads(orders.loads)
             self._worker.begin_step(orders)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -161,17 +149,11 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.start_saves()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        return self._worker.take_released(), self._take_loaded()[0]
+        return self._worker.take_released(), self._worker.take_loaded()[0]
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         # Not imported by name, as older releases lack it.
-        return base.KVConnectorTransferResults(self._worker.take_released(), *self._take_loaded())
-
-    def _take_loaded(self) -> tuple[set[str], set[str]]:
-        finished, failed = self._worker.take_loaded()
-        if self._sparse is not None:
-            self._sparse.end_loads(finished)
-        return finished, failed
+        return base.KVConnectorTransferResults(self._worker.take_released(), *self._worker.take_loaded())
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_failed_blocks()
@@ -183,7 +165,7 @@ class KVHalConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
         if self._schedules:
-            return ConnectorStats(data=data) if (data := self._scheduler.take_figures()) else None
+            return ConnectorStats(data=data) if (data := self._scheduler.meter.take()) else None
         return ConnectorStats() if self._must_give_stats else None
 
     @classmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
-from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+from vllm.v1.core import kv_cache_utils
 
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.index import Index
@@ -33,28 +33,23 @@ class _Chunk:
 class Announcer:
     """A chunk is announced once every rank has its full-attention groups; other groups are not announced."""
 
-    def __init__(self, groups: dict[int, versions.GroupInfo], hash_tokens: int, index: Index) -> None:
-        self._groups = groups
-        self._hash_tokens = hash_tokens
+    def __init__(
+        self, config: Any, kv_cache_config: Any, groups: Sequence[versions.GroupInfo], index: Index
+    ) -> None:
+        wanted = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
+        self._groups = {at: info for at, info in enumerate(groups) if wanted and info.window_tokens is None}
+        self._hash_tokens = getattr(kv_cache_config, "hash_block_size", None) or groups[0].block_tokens
         self._index = index
         self._chunks: OrderedDict[bytes, _Chunk] = OrderedDict()
         self._events: list[Any] = []
 
-    @classmethod
-    def of_full_attention(
-        cls, kv_cache_config: Any, groups: Sequence[versions.GroupInfo], index: Index
-    ) -> "Announcer | None":
-        full = {group: info for group, info in enumerate(groups) if info.window_tokens is None}
-        if not full:
-            return None
-        return cls(full, getattr(kv_cache_config, "hash_block_size", None) or groups[0].block_tokens, index)
-
     def learn(self, request: Any, hashes: Sequence[bytes]) -> None:
         """Call it before the workers can report these chunks."""
-        chunk_tokens = self._index.space(0).chunk_tokens
-        for position, link in enumerate(
-            hashes[: len(request.block_hashes) * self._hash_tokens // chunk_tokens]
-        ):
+        if not self._groups:
+            return
+        chunk_tokens = self._index.chunk_tokens
+        hashed_chunks = len(request.block_hashes) * self._hash_tokens // chunk_tokens
+        for position, link in enumerate(hashes[:hashed_chunks]):
             if link in self._chunks:
                 self._chunks.move_to_end(link)
                 continue
@@ -65,6 +60,8 @@ class Announcer:
             self._announce(self._chunks.popitem(last=False)[1], set())
 
     def update(self, reports: Reports) -> None:
+        if not self._chunks:
+            return
         changed: dict[bytes, _Chunk] = {}
         for report in reports.ranks:
             for (tier, key), held in report.changes.items():
@@ -104,10 +101,10 @@ class Announcer:
 
     def _describe(self, request: Any, info: versions.GroupInfo, start: int, end: int) -> dict[str, Any]:
         def hash_at(token: int) -> Any:
-            return (
-                maybe_convert_block_hash(request.block_hashes[token // self._hash_tokens - 1])
-                if token
-                else None
+            if not token:
+                return None
+            return kv_cache_utils.maybe_convert_block_hash(
+                request.block_hashes[token // self._hash_tokens - 1]
             )
 
         return {

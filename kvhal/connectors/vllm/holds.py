@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.messages import HoldOrders
 from kvhal.connectors.vllm.search import Tracked
-from kvhal.engine.moves import Job, Move
+from kvhal.engine.moves import Job
 from kvhal.stats import Stats
 
 # Each takes a connection of every rank to a sidecar.
@@ -24,10 +24,10 @@ class _Held:
 
 
 class Holder:
-    def __init__(self, groups: int, index: Index, stats: Stats, patience_s: float) -> None:
+    def __init__(self, index: Index, stats: Stats, patience_s: float) -> None:
         """A request waits for up to `patience_s` while others hold the room that it needs."""
         self.held: dict[str, _Held] = {}
-        self._groups, self._index, self._stats, self._patience_s = range(groups), index, stats, patience_s
+        self._index, self._stats, self._patience_s = index, stats, patience_s
         self._orders = HoldOrders()
         self._numbers = itertools.count()
         self._waiting_since: dict[str, float] = {}
@@ -48,15 +48,14 @@ class Holder:
         now = time.monotonic()
         overdue = now - self._waiting_since.get(request_id, now) >= self._patience_s
         room_bytes, growth_bytes = self._room_bytes(beside_others=overdue), 0
-        for group in self._groups:
-            space, size_bytes = self._index.space(group), self._index.bytes_on_a_host(group)
+        for space, size_bytes in zip(self._index.spaces, self._index.host_bytes, strict=True):
             if space.window_tokens:
                 room_bytes -= size_bytes * -(-space.window_tokens // space.chunk_tokens)
             else:
                 growth_bytes += size_bytes
         if room_bytes < 0 or (overdue and len(self.held) >= _MOST_HOLDS):
             return 0
-        return start_token // self._index.space(0).chunk_tokens + room_bytes // max(growth_bytes, 1)
+        return start_token // self._index.chunk_tokens + room_bytes // max(growth_bytes, 1)
 
     def secure(self, tracked: Tracked, start_token: int, chunks: int) -> int | None:
         """How many of the hit's `chunks` every rank holds. None to be asked again later."""
@@ -76,7 +75,7 @@ class Holder:
             if end_chunk < held.chunks:
                 self._stats.add(f"failed_restores.{failure}")
                 # A window was read only for the full length.
-                windows = any(self._index.space(group).window_tokens for group in self._groups)
+                windows = any(space.window_tokens for space in self._index.spaces)
                 held.chunks = 0 if windows else end_chunk
 
     def drop(self, request_id: str) -> None:
@@ -90,13 +89,11 @@ class Holder:
 
     def _begin(self, tracked: Tracked, start_token: int, chunks: int) -> None:
         request_id = tracked.request.request_id
-        needed = [self._index.space(group).needed_chunks(start_token, chunks) for group in self._groups]
-        size_bytes = sum(len(needed[group]) * self._index.bytes_on_a_host(group) for group in self._groups)
+        moves = self._index.needed_records(start_token, chunks)
+        size_bytes = sum(self._index.host_bytes[move.group] for move in moves)
         if size_bytes > self._room_bytes(beside_others=True) or len(self.held) >= _MOST_HOLDS:
             self._waiting_since.setdefault(request_id, time.monotonic())
             return
-        moves = [Move(group, chunk, ()) for group in self._groups for chunk in needed[group]]
-        moves.sort(key=lambda move: move.chunk)
         held = self.held[request_id] = _Held(next(self._numbers), start_token, chunks, size_bytes)
         self._orders.begun[held.number] = Job(tracked.hashes[:chunks], moves, tracked.use_id)
 
@@ -106,6 +103,6 @@ class Holder:
 
     def _room_bytes(self, *, beside_others: bool) -> int:
         """A store lets a client hold half of its pool, less a record if another rank holds the same ones."""
-        margin_bytes = max(map(self._index.bytes_on_a_host, self._groups)) if self._index.ranks > 1 else 0
+        margin_bytes = max(self._index.host_bytes) if self._index.ranks > 1 else 0
         others_bytes = sum(held.size_bytes for held in self.held.values()) if beside_others else 0
         return self._index.pool_bytes // 2 - margin_bytes - others_bytes

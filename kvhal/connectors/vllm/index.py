@@ -10,6 +10,7 @@ from functools import partial
 from kvhal.config import Settings
 from kvhal.connectors.vllm.messages import Hello, RankReport
 from kvhal.engine.lookup import Hit, find_hit
+from kvhal.engine.moves import Move
 from kvhal.format.keys import canonical
 from kvhal.format.space import KeySpace
 from kvhal.sidecar.client import SidecarClient
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Directory = GuardedTier | SidecarClient
 """What the scheduler asks for the keys that no rank's memory has."""
+_Holders = list[tuple[KeySpace, Locate]]
 
 
 class Index:
@@ -30,7 +32,7 @@ class Index:
         sidecar = settings.server and SidecarClient(str(settings.server), settings.timeout, stats)
         self.tiers: Sequence[Directory] = [sidecar] if sidecar else open_tiers(settings, stats)
         self.hellos: dict[int, Hello] = {}
-        self.ranks = ranks
+        self.ranks, self.chunk_tokens = ranks, settings.chunk_tokens
         self.pool_bytes = 0
         self._memories: dict[int, set[bytes]] = {}
         self._host = socket.gethostname()
@@ -40,6 +42,12 @@ class Index:
         self.beside_other_connectors = False
         self.salt = ""
         """Part of every key, once `complete`. Empty if all ranks are sure to have loaded the same weights."""
+        self.spaces: list[KeySpace] = []
+        """By group, once `complete`. Any rank's: they agree on which tokens and blocks a record covers."""
+        self.host_bytes: list[int] = []
+        """By group, the most that one chunk takes in a host's pool."""
+        self._in_memory: _Holders = []
+        self._anywhere: _Holders = []
 
     def update(self, report: RankReport) -> None:
         memory = self._memories.setdefault(report.rank, set())
@@ -57,7 +65,7 @@ class Index:
             self.hellos[report.rank] = report.hello
             self.complete = len(self.hellos) == self.ranks and self.ranks_agree
             if self.complete:
-                self.salt = _salt([self.hellos[rank].weights for rank in sorted(self.hellos)])
+                self._join_hellos()
             self.beside_other_connectors |= report.hello.beside_other_connectors
         if report.stats and (pool_bytes := report.stats["pool_bytes"] or report.stats["sidecar_pool_bytes"]):
             self.pool_bytes = pool_bytes
@@ -65,16 +73,14 @@ class Index:
             if tier == MEMORY:
                 (memory.add if held else memory.discard)(key)
 
-    def space(self, group: int) -> KeySpace:
-        """Any rank's: they agree on which tokens and blocks a record covers."""
-        return next(hello.spaces[group] for hello in self.hellos.values() if group in hello.spaces)
-
-    def bytes_on_a_host(self, group: int) -> int:
-        """What one chunk of a group takes in a pool, at most. Ranks that hold the same KV keep one copy."""
-        sizes = Counter[str]()
-        for host, space in {(hello.host, hello.spaces.get(group)) for hello in self.hellos.values()}:
-            sizes[host] += space.record_bytes if space else 0
-        return max(sizes.values())
+    def needed_records(self, start_token: int, end_chunk: int) -> list[Move]:
+        """Those that it takes to resume after `end_chunk` chunks, in prompt order and with no blocks."""
+        moves = [
+            Move(group, chunk, ())
+            for group, space in enumerate(self.spaces)
+            for chunk in space.needed_chunks(start_token, end_chunk)
+        ]
+        return sorted(moves, key=lambda move: move.chunk)
 
     def in_every_memory(self, group: int, chunk_hash: bytes) -> bool:
         return all(
@@ -85,24 +91,38 @@ class Index:
 
     def find_in_memory(self, hashes: Sequence[bytes], start_token: int) -> Hit:
         """Never blocks."""
-        return self._find(hashes, start_token, [])
+        return find_hit(self._in_memory, hashes, start_token)
 
     def find(self, hashes: Sequence[bytes], start_token: int) -> Hit:
         """Waits for the tiers."""
-        return self._find(hashes, start_token, self.tiers)
+        return find_hit(self._anywhere, hashes, start_token)
 
     def close(self) -> None:
         for tier in self.tiers:
             tier.close()
 
-    def _find(self, hashes: Sequence[bytes], start_token: int, tiers: Sequence[Directory]) -> Hit:
+    def _join_hellos(self) -> None:
+        self.salt = _salt([self.hellos[rank].weights for rank in sorted(self.hellos)])
+        spaces = {group: space for hello in self.hellos.values() for group, space in hello.spaces.items()}
+        self.spaces = [spaces[group] for group in sorted(spaces)]
+        self.host_bytes = [self._bytes_on_a_host(group) for group in sorted(spaces)]
+        self._in_memory, self._anywhere = self._holders([]), self._holders(self.tiers)
+
+    def _bytes_on_a_host(self, group: int) -> int:
+        """Ranks that hold the same KV keep one copy."""
+        sizes = Counter[str]()
+        for host, space in {(hello.host, hello.spaces.get(group)) for hello in self.hellos.values()}:
+            sizes[host] += space.record_bytes if space else 0
+        return max(sizes.values())
+
+    def _holders(self, tiers: Sequence[Directory]) -> _Holders:
         # The disk or sidecar of another host cannot be asked. All ranks store alike, so it is taken to hold
         # what this host's does; if it does not, the load fails and the prompt is recomputed.
         near = {rank for rank, hello in self.hellos.items() if hello.host == self._host} or set(self.hellos)
         unseen = next((tier.name for tier in tiers if tier.host_local), None)
         seen_groups = {group for rank in near for group in self.hellos[rank].spaces}
         memories: dict[KeySpace, list[set[bytes]]] = {}
-        assumed: list[tuple[KeySpace, Locate]] = []
+        assumed: _Holders = []
         for rank, hello in self.hellos.items():
             for group, space in hello.spaces.items():
                 if unseen is None or rank in near or group not in seen_groups:
@@ -110,7 +130,7 @@ class Index:
                 else:
                     assumed.append((space, partial(_assume, self._memories[rank], unseen)))
         asked = [(space, partial(_ask, replicas, tiers)) for space, replicas in memories.items()]
-        return find_hit([*asked, *assumed], hashes, start_token)
+        return [*asked, *assumed]
 
 
 def _salt(weights: Sequence[Sequence[object]]) -> str:

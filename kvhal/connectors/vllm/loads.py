@@ -67,8 +67,7 @@ class Loader:
     ) -> list[bytes]:
         """Returns the hashes of the hit."""
         request_id, start_token = tracked.request.request_id, tracked.offer_start
-        spaces = [self._index.space(group) for group in range(len(self._groups))]
-        chunk_tokens = spaces[0].chunk_tokens
+        spaces, chunk_tokens = self._index.spaces, self._index.chunk_tokens
         hashes = tracked.hashes[: end_token // chunk_tokens]
         tables = [
             [SKIP if block == NULL_BLOCK else block for block in vllm_tables[info.index]]
@@ -100,7 +99,7 @@ class Loader:
         failure = next((result.failure for result in load.results if result.failure), None)
         kept = failure is None or self._by_block
         end_token = min(result.tokens for result in load.results) if kept else 0
-        chunk_tokens = self._index.space(0).chunk_tokens
+        chunk_tokens = self._index.chunk_tokens
         load.tracked.loaded_chunks = range(load.start_token // chunk_tokens, end_token // chunk_tokens)
         # Ranks share a pool, so one may find in memory what another has just read from a lower tier.
         pairs = (pair for result in load.results for pair in result._chunk_tiers.items())

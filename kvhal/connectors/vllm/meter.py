@@ -3,34 +3,52 @@
 import hashlib
 import json
 import secrets
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kvhal.connectors.vllm.messages import Hello, RankReport
+from kvhal.connectors.vllm.index import Index
+from kvhal.connectors.vllm.messages import RankReport
 from kvhal.stats import METRICS, Stats
 
 # Every rank counts these for the same tokens, so the scheduler's own count is the one shown.
 _COUNTED_ONCE = {"looked_up_tokens", "restored_tokens", "stored_tokens", "dropped_tokens", "failed_restores"}
 _MOST_TIMINGS = 10_000
+# Gathering the figures costs more than all the rest of a step that only decodes, so few of those do it.
+_FIGURES_S = 1.0
 
 
 class Meter:
-    def __init__(self, gauges: Callable[[], Mapping[str, int]]) -> None:
-        """`gauges` gives the scheduler's own; it is called in every step."""
-        self.stats = Stats()
-        self._gauges = gauges
+    def __init__(self, stats: Stats, index: Index, role: str) -> None:
+        self.stats = stats
+        self._index = index
+        self._constants = {"chunk_tokens": index.chunk_tokens, f"role_info.{role}": 1}
         self._namespaces: dict[str, int] = {}
         self._private = b""
         self._ranks: dict[int, Counter[str]] = {}
         self._timings: dict[str, list[float]] = {}
-        self._own: dict[str, int] = {}
         self._sent: dict[str, int] = {}
-        self._ranks_changed = False
+        self._asked_at = 0.0
+        self._due = True
+
+    def wants_figures(self, step: Any) -> bool:
+        """Whether the ranks should gather theirs in this step."""
+        only_decodes = step.total_num_scheduled_tokens and not (
+            step.scheduled_new_reqs or step.finished_req_ids
+        )
+        now = time.monotonic()
+        if only_decodes and now - self._asked_at < _FIGURES_S:
+            return False
+        self._asked_at, self._due = now, True
+        return True
 
     def update(self, report: RankReport) -> None:
+        """After the index has had the report."""
+        self._due = True
+        if report.hello is not None:
+            self._name_namespace()
         if report.stats is not None:
-            self._ranks[report.rank], self._ranks_changed = report.stats, True
+            self._ranks[report.rank] = report.stats
         for result in report.saves.values():
             self.time("store", result.seconds)
 
@@ -38,25 +56,15 @@ class Meter:
         if len(timings := self._timings.setdefault(f"{what}_seconds", [])) < _MOST_TIMINGS:
             timings.append(seconds)
 
-    def name_namespace(self, hellos: Iterable[Hello]) -> None:
-        """Two engines can share entries only if the digest that opens this name is the same."""
-        spaces = [space for hello in hellos for space in hello.spaces.values()]
-        digest = hashlib.sha256(b"".join(sorted({space.digest for space in spaces})) + self._private)
-        words = json.loads(spaces[0].description)
-        parts = [words["model"], "+".join(words["dtypes"]), f"chunks of {words['chunk_tokens']}"]
-        parts += [f"namespace {words['namespace']}"] if words["namespace"] else []
-        parts += ["private since a reset"] if self._private else []
-        # A path may hold bytes that are not text, which vLLM could not send on.
-        text = ", ".join(parts).encode(errors="replace").decode()
-        name = f"namespace_info.{digest.hexdigest()[:12]} {text}"
-        self._namespaces = dict.fromkeys(self._namespaces, 0) | {name: 1}
-
     def note_reset(self) -> None:
         """Only the first renames the namespace: an engine may reset for ever, and each name is a series."""
         self._private = self._private or secrets.token_bytes(16)
+        self._name_namespace()
 
     def totals(self) -> dict[str, int]:
-        totals = self._own_figures()
+        # A tier that look-ups pass over serves nothing, however well the workers reach it.
+        health = {f"tier_healthy.{tier.name}": int(tier.readable) for tier in self._index.tiers}
+        totals = {**self.stats.snapshot(), **health, **self._constants, **self._namespaces}
         for counts in self._ranks.values():
             for name, count in counts.items():
                 if name.startswith(("tier_healthy", "sidecar_pool_bytes")):
@@ -67,8 +75,7 @@ class Meter:
 
     def take(self) -> dict[str, Any]:
         """What has changed since the last call: a counter's rise, a gauge's value, or a list of timings."""
-        own = self._own_figures()
-        if not (self._ranks_changed or self._timings) and own == self._own:
+        if not self._due:
             return {}
         totals, sent = self.totals(), self._sent
         data: dict[str, Any] = {
@@ -77,11 +84,23 @@ class Meter:
             if count != sent.get(name)
         }
         data |= self._timings
-        self._sent, self._own, self._timings, self._ranks_changed = totals, own, {}, False
+        self._sent, self._timings, self._due = totals, {}, False
         return data
 
-    def _own_figures(self) -> dict[str, int]:
-        return {**self.stats.snapshot(), **self._gauges(), **self._namespaces}
+    def _name_namespace(self) -> None:
+        """Two engines can share entries only if the digest that opens this name is the same."""
+        if not self._index.complete:
+            return
+        spaces = [space for hello in self._index.hellos.values() for space in hello.spaces.values()]
+        digest = hashlib.sha256(b"".join(sorted({space.digest for space in spaces})) + self._private)
+        words = json.loads(spaces[0].description)
+        parts = [words["model"], "+".join(words["dtypes"]), f"chunks of {words['chunk_tokens']}"]
+        parts += [f"namespace {words['namespace']}"] if words["namespace"] else []
+        parts += ["private since a reset"] if self._private else []
+        # A path may hold bytes that are not text, which vLLM could not send on.
+        text = ", ".join(parts).encode(errors="replace").decode()
+        name = f"namespace_info.{digest.hexdigest()[:12]} {text}"
+        self._namespaces = dict.fromkeys(self._namespaces, 0) | {name: 1}
 
 
 def is_gauge(name: str) -> bool:

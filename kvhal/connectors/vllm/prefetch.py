@@ -1,11 +1,13 @@
 """Brings the hits of queued requests from the lower tiers into memory before their turn."""
 
+from bisect import bisect_right
 from concurrent.futures import Future
+from itertools import accumulate
 
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.search import Searcher, Tracked, new_use_id
 from kvhal.engine.lookup import Hit
-from kvhal.engine.moves import Job, Move
+from kvhal.engine.moves import Job
 
 # What is fetched for requests that still wait may fill this share of the pool; more would evict itself.
 _POOL_SHARE = 4
@@ -14,8 +16,7 @@ _POOL_SHARE = 4
 class Prefetcher:
     """It works through the queue in order, one look-up at a time, skipping requests admitted at once."""
 
-    def __init__(self, groups: int, index: Index, searcher: Searcher) -> None:
-        self._groups = groups
+    def __init__(self, index: Index, searcher: Searcher) -> None:
         self._index = index
         self._searcher = searcher
         self._queued: dict[str, Tracked] = {}
@@ -53,18 +54,9 @@ class Prefetcher:
         return self._index.pool_bytes // _POOL_SHARE - sum(self._fetched_bytes.values())
 
     def _job(self, tracked: Tracked, hit: Hit) -> Job | None:
-        spaces = [self._index.space(group) for group in range(self._groups)]
-        sizes = [self._index.bytes_on_a_host(group) for group in range(self._groups)]
-        moves, size_bytes, room_bytes = list[Move](), 0, self._room_bytes()
-        for chunk in sorted(hit.tiers):
-            needed = [
-                group for group, space in enumerate(spaces) if chunk in space.needed_chunks(0, hit.chunks)
-            ]
-            if (more := size_bytes + sum(sizes[group] for group in needed)) > room_bytes:
-                break
-            moves += [Move(group, chunk, ()) for group in needed]
-            size_bytes = more
-        if not moves:
+        moves = [move for move in self._index.needed_records(0, hit.chunks) if move.chunk in hit.tiers]
+        total_bytes = list(accumulate(self._index.host_bytes[move.group] for move in moves))
+        if not (fitting := bisect_right(total_bytes, self._room_bytes())):
             return None
-        self._fetched_bytes[tracked.request.request_id] = size_bytes
-        return Job(tracked.hashes[: hit.chunks], moves, new_use_id())
+        self._fetched_bytes[tracked.request.request_id] = total_bytes[fitting - 1]
+        return Job(tracked.hashes[: hit.chunks], moves[:fitting], new_use_id())

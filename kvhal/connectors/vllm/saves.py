@@ -67,7 +67,7 @@ class Saver:
             return ()
         request_id = tracked.request.request_id
         # Generated tokens may come long after the prompt, so each save of them is a use of its own.
-        generated = len(hashes) * self._index.space(0).chunk_tokens > tracked.request.num_prompt_tokens
+        generated = len(hashes) * self._index.chunk_tokens > tracked.request.num_prompt_tokens
         job = Job(hashes, moves, new_use_id() if generated else tracked.use_id)
         save = Save(next(self._numbers), request_id, job, tracked.adapter)
         self.unsent.append(save)
@@ -89,22 +89,17 @@ class Saver:
         if save.blocks:
             self.block_pool.free_blocks(reversed(save.blocks))  # The end of a prompt is reused first.
         failed = [result for result in save.results if result.failure]
-        stored = (
-            min(result.tokens for result in failed)
-            if failed
-            else max(result.tokens for result in save.results)
-        )
+        stored = min(one.tokens for one in failed) if failed else max(one.tokens for one in save.results)
         self._stats.add("stored_tokens", stored)
         if failed:
-            asked = save.chunks * self._index.space(0).chunk_tokens
+            asked = save.chunks * self._index.chunk_tokens
             self._stats.add(f"dropped_tokens.{failed[0].failure}", asked - stored)
 
     def _attention_moves(self, chunks: range, tables: Sequence[Sequence[int]]) -> Iterator[Move]:
         """One for each of the chunks that the request still holds."""
-        for group, info in enumerate(self._groups):
+        for group, (info, space) in enumerate(zip(self._groups, self._index.spaces, strict=True)):
             if info.recurrent:  # Its table does not say which block holds which state.
                 continue
-            space = self._index.space(group)
             for chunk in chunks:
                 if (ids := blocks_to_store(space, tables[info.index], chunk)) and NULL_BLOCK not in ids:
                     yield Move(group, chunk, ids)
@@ -114,7 +109,7 @@ class Saver:
         moves = {}
         for vllm_group, block_id, tokens in offers:
             group = positions[vllm_group]
-            chunks, partial = divmod(tokens, self._index.space(group).chunk_tokens)
+            chunks, partial = divmod(tokens, self._index.chunk_tokens)
             # The scheduler ends a prefill's steps on its own blocks, whose size may change after the start.
             step_tokens, state_tokens = self._cache_config.block_size, self._groups[group].block_tokens
             if step_tokens % state_tokens:

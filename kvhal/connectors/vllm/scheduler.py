@@ -2,14 +2,14 @@
 
 import itertools
 import logging
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.adapters import Adapters
+from kvhal.connectors.vllm.events import Announcer
 from kvhal.connectors.vllm.holds import Holder
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.loads import Loader, Reservations
@@ -19,15 +19,11 @@ from kvhal.connectors.vllm.origins import Origins
 from kvhal.connectors.vllm.prefetch import Prefetcher
 from kvhal.connectors.vllm.saves import Saver
 from kvhal.connectors.vllm.search import Searcher, Tracked
-
-if TYPE_CHECKING:
-    from kvhal.connectors.vllm.events import Announcer
+from kvhal.stats import Stats
 
 log = logging.getLogger(__name__)
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
-# Gathering the figures costs more than all the rest of a step that only decodes, so few of those do it.
-_FIGURES_S = 1.0
 
 
 class Scheduler:
@@ -42,9 +38,9 @@ class Scheduler:
         self._block_pool: Any = None
         # Such engines step together, so one with nothing to compute still holds up the others' requests.
         self._in_lockstep = config.parallel_config.data_parallel_size > 1
-        self._role = config.kv_transfer_config.kv_role
-        self.meter = Meter(self._gauges)
-        self._index = Index(settings, config.parallel_config.world_size, self.meter.stats)
+        stats = Stats()
+        self._index = Index(settings, config.parallel_config.world_size, stats)
+        self.meter = Meter(stats, self._index, config.kv_transfer_config.kv_role)
         self._origins = Origins()
         self._searcher = Searcher(config, settings, self._index, Adapters(self._origins))
         by_block = versions.fails_loads_by_block(kv_cache_config, groups)
@@ -53,14 +49,10 @@ class Scheduler:
         self._reserves = not versions.reserves_blocks_after_loads()
         self._holds_hits = not versions.recomputes_failed_loads(config, kv_cache_config, groups)
         patience_s = settings.timeout if versions.defers_look_ups() else 0
-        self.holder = Holder(len(groups), self._index, self.meter.stats, patience_s)
-        self.saver = Saver(groups, self._index, self.meter.stats, config.cache_config)
-        self._prefetcher = Prefetcher(len(groups), self._index, self._searcher)
-        self._announcer: Announcer | None = None
-        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-            from kvhal.connectors.vllm import events
-
-            self._announcer = events.Announcer.of_full_attention(kv_cache_config, groups, self._index)
+        self.holder = Holder(self._index, stats, patience_s)
+        self.saver = Saver(groups, self._index, stats, config.cache_config)
+        self._prefetcher = Prefetcher(self._index, self._searcher)
+        self.announcer = Announcer(config, kv_cache_config, groups, self._index)
         self._block_tables = versions.BlockTables(groups)
         self._tracked: dict[str, Tracked] = {}
         self._unsaved: dict[str, Tracked] = {}
@@ -71,8 +63,6 @@ class Scheduler:
         self._held_back: set[str] = set()
         self._echoes = itertools.count()
         self._awaited_echo: int | None = None
-        self._figures_asked_at = 0.0
-        self._figures_due = True
 
     def bind(self, block_pool: Any) -> None:
         self._block_pool = self.saver.block_pool = block_pool
@@ -132,8 +122,7 @@ class Scheduler:
             hashes = self.loader.start(
                 tracked, blocks.get_block_ids(), end_token, held.number if held else None
             )
-            if self._announcer is not None:
-                self._announcer.learn(request, hashes)
+            self.announcer.learn(request, hashes)
         elif self._saves_wanted:
             tracked.saved_chunks = 0
             self._unsaved[request_id] = tracked
@@ -146,7 +135,7 @@ class Scheduler:
         orders = Orders()
         orders.computes = step.total_num_scheduled_tokens > 0
         orders.finish_saves = self._saves_within_steps
-        orders.wants_figures = self._wants_figures(step)
+        orders.wants_figures = self.meter.wants_figures(step)
         orders.wants_hello = not self._index.complete
         orders.prefetches = self._prefetcher.jobs()
         if self._short_of_blocks or self._turned_away or step.preempted_req_ids:
@@ -178,12 +167,9 @@ class Scheduler:
         return orders
 
     def receive(self, reports: Reports) -> None:
-        self._figures_due = True
         for report in reports.ranks:
             self._index.update(report)
             self.meter.update(report)
-            if report.hello is not None:
-                self._name_namespace()
             if report.echo == self._awaited_echo:
                 self._awaited_echo = None
             for number, result in report.saves.items():
@@ -193,8 +179,7 @@ class Scheduler:
                 self._drop_hold(request_id)
             for number, answer in report.holds.items():
                 self.holder.report(number, *answer)
-        if self._announcer is not None:
-            self._announcer.update(reports)
+        self.announcer.update(reports)
 
     def finish(self, request: Any, tables: Sequence[Sequence[int]]) -> bool:
         """True if vLLM must keep the request's blocks until the workers report it as sent."""
@@ -222,23 +207,14 @@ class Scheduler:
         if not self._holds_no_kv():
             self._origins.note_failed_reset()
         self.meter.note_reset()
-        self._name_namespace()
         for request_id in self._tracked:
             self._drop_hold(request_id)
         self._tracked.clear()
         self._unsaved.clear()
         self._prefetcher.clear()
         self._short_of_blocks = True  # vLLM's own reset succeeds only once no save holds a block.
-        if self._announcer is not None:
-            self._announcer.withdraw_all()
+        self.announcer.withdraw_all()
         log.info("Cache reset: this engine no longer sees earlier entries")
-
-    def take_figures(self) -> dict[str, Any]:
-        due, self._figures_due = self._figures_due, False
-        return self.meter.take() if due else {}
-
-    def take_events(self) -> list[Any]:
-        return self._announcer.take() if self._announcer is not None else []
 
     def close(self) -> None:
         self._searcher.close()
@@ -251,25 +227,6 @@ class Scheduler:
     def _drop_hold(self, request_id: str) -> None:
         if request_id not in self.loader.in_flight:
             self.holder.drop(request_id)
-
-    def _wants_figures(self, step: Any) -> bool:
-        only_decodes = step.total_num_scheduled_tokens and not (
-            step.scheduled_new_reqs or step.finished_req_ids
-        )
-        now = time.monotonic()
-        if only_decodes and now - self._figures_asked_at < _FIGURES_S:
-            return False
-        self._figures_asked_at, self._figures_due = now, True
-        return True
-
-    def _gauges(self) -> dict[str, int]:
-        # A tier that look-ups pass over serves nothing, however well the workers reach it.
-        health = {f"tier_healthy.{tier.name}": int(tier.readable) for tier in self._index.tiers}
-        return {"chunk_tokens": self._settings.chunk_tokens, f"role_info.{self._role}": 1, **health}
-
-    def _name_namespace(self) -> None:
-        if self._index.complete:
-            self.meter.name_namespace(self._index.hellos.values())
 
     def _all_blocks_free(self) -> bool:
         """False if that is not known."""
@@ -329,9 +286,7 @@ class Scheduler:
         if self._saves_wanted and (chunks > tracked.saved_chunks or offers):
             hashes = self._searcher.hashes(tracked, known)  # Once it has any, `origins` knows its adapter.
             if not (tracked.inherits and self._origins.in_doubt(request)):
-                used = self.saver.start(tracked, hashes, chunks, tables, offers)
-                if used and self._announcer is not None:
-                    self._announcer.learn(request, used)
+                self.announcer.learn(request, self.saver.start(tracked, hashes, chunks, tables, offers))
             tracked.saved_chunks = chunks
         if settled_tokens >= known - lookahead and not self._settings.save_decode:
             self._unsaved.pop(request.request_id, None)

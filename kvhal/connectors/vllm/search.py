@@ -77,6 +77,8 @@ class Searcher:
         self._adapters = adapters
         self._describing = Workers("kvhal-describe", 1)
         self._searching = Workers("kvhal-search", _THREADS)
+        self._done: Future[None] = Future()
+        self._done.set_result(None)
         self._lingered_s = 0.0
 
     def new_epoch(self) -> None:
@@ -155,8 +157,7 @@ class Searcher:
             tracked.description = self._describing.submit(describe)
         else:
             describe()
-            tracked.description = Future()
-            tracked.description.set_result(None)
+            tracked.description = self._done
         return tracked.description
 
     def close(self) -> None:

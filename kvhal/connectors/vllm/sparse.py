@@ -6,16 +6,16 @@ An adapter is dense until the connector attaches it, with the same settings that
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
 from kvhal.config.values import format_size
-from kvhal.connectors.vllm.messages import Load
-from kvhal.connectors.vllm.sparse_hook import ADAPTERS, check_engine, refuse
-from kvhal.connectors.vllm.versions import GroupInfo, installed_version
+from kvhal.connectors.vllm.sparse_hook import ADAPTERS, refuse
+from kvhal.connectors.vllm.versions import installed_version
+from kvhal.engine.moves import Job
 from kvhal.hal import SKIP, device_of
 from kvhal.hal.loader import best_hash_kernel
 from kvhal.hal.sparse_kernel import BLOCK_SIZES
@@ -25,17 +25,6 @@ from kvhal.sparse.selection import Selector, Step
 log = logging.getLogger(__name__)
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def check_connector(config: Any, groups: Sequence[GroupInfo], beside_other_connectors: bool) -> None:
-    check_engine(config)
-    if beside_other_connectors:
-        raise refuse(
-            "another connector could hand KV that was computed under sparse attention to a dense engine",
-            "use KVHalConnector alone",
-        )
-    if len(groups) > 1 or groups[0].window_tokens is not None:
-        raise refuse("it does not support a model with sliding-window or recurrent layers")
 
 
 @dataclass
@@ -208,7 +197,6 @@ class SparseAttention:
             needs = f"its codes need {policy.code_share:.1%} of the KV's memory beside it"
             raise refuse(needs, "lower --gpu-memory-utilization") from None
         self._parts = torch.arange(len(cache) // blocks, device=cache.device)
-        self._loading: dict[str, list[int]] = {}
         for name, one in impls.items():
             one.selector, one.layer_number = self.selector, numbers[name]
         if first := next((name for name in impls if numbers[name] in self.selector.codes), None):
@@ -225,16 +213,11 @@ class SparseAttention:
             kernel.name,
         )
 
-    def begin_loads(self, loads: Iterable[Load]) -> None:
-        for load in loads:
-            moves = load.job.moves if load.job else ()
-            self._loading[load.request_id] = [id_ for move in moves for id_ in move.block_ids if id_ != SKIP]
-
-    def end_loads(self, request_ids: Iterable[str]) -> None:
-        """Drops their blocks' codes. One of the scheduler's blocks may be several of the kernel's."""
-        for request_id in request_ids:
-            ids = torch.tensor(self._loading.pop(request_id), dtype=torch.long).to(self._parts.device)
-            self.selector.forget((ids[:, None] * len(self._parts) + self._parts).flatten())
+    def forget_loaded(self, job: Job) -> None:
+        """Drops its blocks' codes. One of the scheduler's blocks may be several of the kernel's."""
+        written = [block for move in job.moves for block in move.block_ids if block != SKIP]
+        ids = torch.tensor(written, dtype=torch.long).to(self._parts.device)
+        self.selector.forget((ids[:, None] * len(self._parts) + self._parts).flatten())
 
 
 def _rehearse(impl: SparseImpl, selector: Selector, cache: torch.Tensor) -> None:

@@ -5,9 +5,10 @@ Unless that engine's connector has `sparse` set, the answer is vLLM's own class.
 """
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
-from kvhal.connectors.vllm.versions import fails_loads_by_request, installed_version
+from kvhal.connectors.vllm.versions import GroupInfo, fails_loads_by_request, installed_version
 from kvhal.errors import SetupError
 
 ADAPTERS = {
@@ -60,6 +61,17 @@ def _is_wanted() -> bool:
 
 def refuse(reason: str, instead: str = "") -> SetupError:
     return SetupError(f"sparse is set, but {reason}; {instead and instead + ', or '}set sparse to null")
+
+
+def check_connector(config: Any, groups: Sequence[GroupInfo], beside_other_connectors: bool) -> None:
+    check_engine(config)
+    if beside_other_connectors:
+        raise refuse(
+            "another connector could hand KV that was computed under sparse attention to a dense engine",
+            "use KVHalConnector alone",
+        )
+    if len(groups) > 1 or groups[0].window_tokens is not None:
+        raise refuse("it does not support a model with sliding-window or recurrent layers")
 
 
 def check_engine(config: Any) -> None:

@@ -16,7 +16,7 @@ from kvhal.connectors.vllm.layouts import build_group
 from kvhal.connectors.vllm.messages import Hello, HoldOrders, Load, Orders, RankReport, Reports
 from kvhal.engine.cache import Cache
 from kvhal.engine.hold import Hold
-from kvhal.engine.moves import Job
+from kvhal.engine.moves import Job, Move
 from kvhal.engine.shard import Result
 from kvhal.errors import SetupError
 from kvhal.hal import device_of, open_device
@@ -41,6 +41,13 @@ class Worker:
         kv_caches: Mapping[str, object],
         beside_other_connectors: bool,
     ) -> None:
+        self._sparse = None
+        if (sparse := settings.sparse) is not None:
+            from kvhal.connectors.vllm.sparse import SparseAttention  # A dense engine never loads it.
+
+            self._sparse = SparseAttention(
+                config, kv_cache_config.num_blocks, kv_caches, sparse.budget_tokens
+            )
         mine = {group: info for group, info in enumerate(groups) if info.specs}
         if not mine:
             raise SetupError("a pipeline stage has no layer with a KV cache; divide the layers another way")
@@ -179,6 +186,8 @@ class Worker:
             del self._loads[request_id]
             result = self._report.loads[request_id] = future.result()
             finished.add(request_id)
+            if self._sparse is not None and load.job is not None:
+                self._sparse.forget_loaded(load.job)
             if result.failure and load.hold is not None and not versions.fails_loads_by_request():
                 raise RuntimeError(
                     f"{_label(request_id)}its KV did not reach the device ({result.failure}), and this vLLM "
@@ -203,7 +212,6 @@ class Worker:
     def take_report(self) -> Reports | None:
         if not (self._wants_figures or self._saves or self._unreported_holds or self._report):
             return None
-        self._wants_figures = False
         # Saves first: what a finished save put in memory is then among the changes taken below.
         for number in [number for number, future in self._saves.items() if future.done()]:
             self._report.saves[number] = self._saves.pop(number).result()
@@ -211,11 +219,14 @@ class Worker:
             self._unreported_holds.remove(number)
             hold = self._holds[number].result()
             self._report.holds[number] = hold.end_chunk, hold.failure
-        if (stats := self.cache.stats()).items() != self._reported_stats.items():
+        wanted, self._wants_figures = self._wants_figures or self._report, False
+        if wanted and (stats := self.cache.stats()).items() != self._reported_stats.items():
             self._report.stats = self._reported_stats = stats
+        if not self._report:
+            return None
         with self._changes_lock:
             report, self._report = self._report, RankReport(self._report.rank)
-            return Reports([report]) if report else None
+        return Reports([report])
 
     def _hurry_saves(self) -> None:
         self._hurry.set()
@@ -223,8 +234,8 @@ class Worker:
 
     def _own(self, job: Job) -> Job:
         own = self._own_group
-        moves = [move._replace(group=own[move.group]) for move in job.moves if move.group in own]
-        return dataclasses.replace(job, moves=moves)
+        moves = [Move(own[group], chunk, ids) for group, chunk, ids in job.moves if group in own]
+        return Job(job.hashes, moves, job.use_id)
 
     def _note_change(self, tier: str, key: bytes, held: bool) -> None:
         with self._changes_lock:

@@ -60,7 +60,7 @@ def test_a_metrics_error_does_not_stop_serving(start_engine):
 def test_figures_come_now_and_then_while_decoding_and_always_at_the_end(
     start_engine, monkeypatch, interval_s, while_decoding
 ):
-    monkeypatch.setattr("kvhal.connectors.vllm.scheduler._FIGURES_S", interval_s)
+    monkeypatch.setattr("kvhal.connectors.vllm.meter._FIGURES_S", interval_s)
     engine = start_engine(ranks=1)
     request = engine.add([5, 6, 7], max_tokens=30)
     engine.run_until(lambda: request.num_output_tokens >= 10)
