@@ -65,6 +65,8 @@ class Contender:
 def rows(tiers: Sequence[str], rig: Rig) -> list[Row]:
     contenders, prompts, answers = prepare(tiers, rig)
     finalists = _with_best_modes(contenders, prompts, answers, rig)
+    if "memory" not in tiers:  # It has filled the lower tiers, and has no row.
+        del finalists["kvhal sidecar"]
     copy_ms = race(list(finalists.values()), ROUNDS, prompts, answers, rig)
     found = []
     for measure, ours, theirs, most in TARGETS:

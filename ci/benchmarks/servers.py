@@ -31,6 +31,8 @@ BLOCK_TOKENS = 128
 CHUNK_TOKENS = 256
 PATIENCE_S = 900
 _STOP_S = 8
+# vLLM starts each line of a traceback with its process, or its place in the source, in brackets.
+_EXCEPTION = re.compile(r"(?:^|[\])] )([\w.]*(?:Error|Exception)(?:: .*)?)$", re.MULTILINE)
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -243,11 +245,11 @@ class Rig(contextlib.ExitStack):
         return found
 
     def cause_of_death(self) -> str | None:
-        """The first exception in the log of a server that has ended."""
+        """The first exception with a traceback in the log of a server that has ended."""
         for name, process in self._processes.items():
-            log = self._log(name).read_text(errors="replace")
-            if process.poll() is not None and (found := re.search(r"\b\w*(Error|Exception): .*", log)):
-                return found[0][:300]
+            log = self._log(name).read_text(errors="replace").partition("Traceback (most recent")[2]
+            if process.poll() is not None and (found := _EXCEPTION.search(log)):
+                return found[1][:300]
         return None
 
     def _start(self, name: str, command: list[Any], variables: Mapping[str, str]) -> None:

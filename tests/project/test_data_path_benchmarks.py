@@ -148,3 +148,17 @@ def test_scaled_prompts_share_what_the_trace_s_do(part):
     assert (len(first), len(second)) == (69, 64)
     assert first[:32] == second[:32]
     assert first[32:64] != second[32:]
+
+
+def test_a_server_s_death_is_put_down_to_its_first_exception_and_not_to_a_warning(part, tmp_path):
+    lines = [
+        "WARNING [utils.py:1] This can cause errors like `OSError: too many files`",
+        "(Core pid=1) ERROR [core.py:2] Traceback (most recent call last):",
+        "(Core pid=1) ERROR [core.py:2]     raise Exception(",
+        "(Core pid=1) ERROR [core.py:2] Exception: not on this device",
+        "(Server pid=2) RuntimeError: the core did not start",
+    ]
+    with part("servers").Rig(tmp_path, tmp_path) as rig:
+        rig._start("server", ["printf", "%s\\n", *lines], {})
+        rig._processes["server"].wait()
+        assert rig.cause_of_death() == "Exception: not on this device"
