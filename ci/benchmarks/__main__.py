@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module, metadata
@@ -59,6 +60,9 @@ def main() -> int:
                 rows += measure(rig)
         except (UnprovenError, SetupError) as error:
             failures.append(f"{name}: {error}")
+        except Exception as error:  # noqa: BLE001 - one part's fault must not cost the run its later parts
+            traceback.print_exc()
+            failures.append(f"{name}: {error!r}")
         print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)
         _write(arguments.out, rows, failures)
     print((arguments.out / "table.md").read_text())

@@ -23,7 +23,7 @@ from kvhal.bench.timing import Spread, time_interleaved
 from kvhal.config import Settings
 from kvhal.engine.lookup import find_hit
 from kvhal.format.keys import Prompt, chunk_hashes
-from kvhal.format.record import KEY_BYTES
+from kvhal.format.record import HEADER_BYTES, KEY_BYTES
 from kvhal.format.space import KeySpace
 from kvhal.hal import open_device
 from kvhal.stats import Stats
@@ -129,12 +129,11 @@ def _full_memory() -> list[Row]:
     def store(pool: Pool, prompt: int) -> None:
         stamp_ns = time.time_ns()
         for chunk, key in enumerate(_keys(prompt)):
+            record = Record(key, RECORD_BYTES, RECORD_BYTES - HEADER_BYTES, stamp_ns, stamp_ns - chunk, SPACE)
             with pool.lock:
-                slot = pool.allocate(
-                    Record(key, RECORD_BYTES, Recency(stamp_ns, chunk), SPACE), spare_own=False
-                )
+                slot = pool.allocate(record, spare_own=False)
                 assert not isinstance(slot, str)
-                pool.publish(slot, stamp_ns - chunk)
+                pool.publish(slot, record.rank)
                 pool.unpin([slot])
 
     pools, index_bytes = {}, 0.0
