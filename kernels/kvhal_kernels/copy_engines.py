@@ -14,7 +14,7 @@ from kvhal_kernels.library import load_library
 
 log = logging.getLogger(__name__)
 
-ABI_VERSION = 101
+ABI_VERSION = 201
 _INFERRED_KIND, _WITH_KIND, _WITH_ROOM_AND_KIND = range(3)
 _KINDS = {Direction.TO_DEVICE: 1, Direction.TO_HOST: 2}
 # Attributes that start with "read the source in stream order" and hint at nothing. CUDA's are 24 bytes.

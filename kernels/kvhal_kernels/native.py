@@ -1,7 +1,6 @@
 """The C gather and scatter of csrc/host_copy.c, for devices whose memory the CPU addresses."""
 
 import ctypes
-from ctypes import c_int
 
 import torch
 
@@ -9,7 +8,7 @@ from kvhal.hal import CopyPlan, Device, Kernel, Stream
 from kvhal_kernels.c_plan import CPlan
 from kvhal_kernels.library import load_library, path_names
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 PORTABLE_PATH = 0
 # A smaller copy fits a core's own cache, where ordinary stores leave it for its next reader.
 STREAMING_BYTES = 256 << 10
@@ -17,6 +16,7 @@ STREAMING_BYTES = 256 << 10
 BYTES_PER_THREAD = 4 << 20
 # A few cores fill the memory bus, so more would gain nothing.
 MOST_THREADS = 8
+_GLANCE_NS = 300_000
 
 
 class NativeKernel(Kernel):
@@ -25,9 +25,9 @@ class NativeKernel(Kernel):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        library = load_library("host_copy", ABI_VERSION)
-        library.kvhal_copy.argtypes = [ctypes.POINTER(CPlan), c_int, c_int]
-        self._copy = library.kvhal_copy
+        self._library = library = load_library("host_copy", ABI_VERSION)
+        self._keeping_gil = ctypes.PyDLL(library._name)
+        self._job_words = -(-library.kvhal_job_bytes() // 8)
         self.paths = path_names(library)
         """The ways of copying that this processor runs, the fastest last."""
 
@@ -45,5 +45,16 @@ class NativeKernel(Kernel):
         stream.submit(lambda: self.copy_now(plan, path, threads))
 
     def copy_now(self, plan: CopyPlan, path: int, threads: int) -> int:
-        """Copy by `paths[path]` on the calling thread and its helpers. Returns how many threads that made."""
-        return int(self._copy(CPlan.of(plan), path, threads))
+        """Copy by `paths[path]`, and wait for the end. Returns how many threads copied."""
+        job, c_plan = (ctypes.c_int64 * self._job_words)(), ctypes.pointer(CPlan.of(plan))
+        try:
+            used: int = self._library.kvhal_begin_copy(job, c_plan, path, threads)
+            self._await(job)
+        finally:
+            self._await(job)  # Even after an interrupt, no thread outlives its job.
+        return used
+
+    def _await(self, job: object) -> None:
+        """Beside a busy thread the GIL comes 5 ms after it is asked for. So it is asked for during the copy."""
+        while not self._keeping_gil.kvhal_await_copy(job, 0):
+            self._library.kvhal_await_copy(job, _GLANCE_NS)

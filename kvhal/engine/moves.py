@@ -37,6 +37,17 @@ def blocks_to_store(space: KeySpace, table: Sequence[int], chunk: int) -> list[i
     return ids if len(ids) == len(places) and SKIP not in ids else None
 
 
+def store_moves(spaces: Sequence[KeySpace], tables: Sequence[list[int]], chunks: int) -> list[Move]:
+    """In prompt order. A record with `SKIP` among its blocks is left out."""
+    shapes = [(space.record_blocks, space.chunk_tokens // space.block_tokens) for space in spaces]
+    return [
+        Move(group, chunk, ids)
+        for chunk in range(chunks)
+        for group, (blocks, chunk_blocks) in enumerate(shapes)
+        if SKIP not in (ids := tables[group][(chunk + 1) * chunk_blocks - blocks : (chunk + 1) * chunk_blocks])
+    ]
+
+
 def restore_moves(
     spaces: Sequence[KeySpace], tables: Sequence[Sequence[int]], start_token: int, end_chunk: int
 ) -> list[Move]:

@@ -19,7 +19,7 @@ from kvhal.config.values import format_size
 from kvhal.engine.executor import Executor
 from kvhal.engine.hold import Hold
 from kvhal.engine.lookup import find_hit, tokens_by_tier
-from kvhal.engine.moves import Job, Move, blocks_to_store, restore_moves
+from kvhal.engine.moves import Job, restore_moves, store_moves
 from kvhal.engine.transfer import Attachment, Outcome
 from kvhal.format.keys import Prompt, chunk_hashes
 from kvhal.hal import SKIP, Event
@@ -76,12 +76,7 @@ class Shard:
         Leave the blocks unchanged until the future is done. A chunk with `SKIP` among its blocks is left out.
         """
         hashes, tables = self._hashes(prompt), self._checked(block_ids)
-        moves = [
-            Move(group, chunk, ids)
-            for chunk in range(len(hashes))
-            for group, space in enumerate(self.spaces)
-            if (ids := blocks_to_store(space, tables[group], chunk))
-        ]
+        moves = store_moves(self.spaces, tables, len(hashes))
         for space, table in zip(self.spaces, tables, strict=True):
             if len(table) < (needed := len(hashes) * self.chunk_tokens // space.block_tokens):
                 raise ValueError(f"a block table has {len(table)} ids, but the prompt's chunks fill {needed}")

@@ -138,6 +138,7 @@ class Transfer:
     def _launch(self, direction: Direction, lease: Lease) -> None:
         """Queue one copy for each group that the lease has records of."""
         self._in_flight.append((lease, copies := []))
+        lease.read_ahead()
         by_group: dict[int, tuple[list[int], list[int]]] = {}
         for index, offset in zip(lease.indexes, lease.offsets, strict=True):
             move = self.job.moves[index]

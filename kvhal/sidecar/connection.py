@@ -16,8 +16,8 @@ from kvhal.sidecar.wire import Lifeline, ProtocolError, Wire, is_own_user
 
 Expected = TypeVar("Expected", bound=p.Message)
 
-# The GIL is kept for this long at most, and for this share of the time since the last reply.
-_KEPT_S = 0.001
+# The GIL is kept for this long at most, and for at most this share of the time.
+_KEPT_S = 0.002
 _KEPT_SHARE = 0.2
 
 
@@ -40,7 +40,8 @@ class Connection:
         stalled: Callable[[], bool] = bool,
     ) -> None:
         self.timeout_s, self.stalled = timeout_s, stalled
-        self._answered_at = time.monotonic()
+        self._earned_from = time.monotonic()
+        """The time since then has earned the right to keep the GIL, and has not been spent."""
         self.pool_descriptors: list[int] = []
         with contextlib.ExitStack() as undo:
             end = undo.enter_context(close_in_children(socket.socket(socket.AF_UNIX)))
@@ -76,12 +77,11 @@ class Connection:
     def ask(self, request: p.Message, expected: type[Expected], timeout_s: float | None = None) -> Expected:
         """Most replies come sooner than a busy thread would give the GIL back, so it is kept for a moment."""
         self.send(request)
-        sockets.is_readable(
-            self.wire.socket, min((time.monotonic() - self._answered_at) * _KEPT_SHARE, _KEPT_S)
-        )
-        reply = self.receive(expected, timeout_s)
-        self._answered_at = time.monotonic()
-        return reply
+        now = time.monotonic()
+        self._earned_from = max(self._earned_from, now - _KEPT_S / _KEPT_SHARE)
+        sockets.is_readable(self.wire.socket, max(now - self._earned_from, 0) * _KEPT_SHARE)
+        self._earned_from += (time.monotonic() - now) / _KEPT_SHARE
+        return self.receive(expected, timeout_s)
 
     def close(self) -> None:
         """Call it only when no copy uses a slot that this connection has leased."""

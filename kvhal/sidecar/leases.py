@@ -77,6 +77,7 @@ class Exchange:
 
 class RemoteLease(Lease):
     def __init__(self, exchange: Exchange, granted: p.Granted) -> None:
+        super().__init__()
         self.indexes, self.offsets, self.tiers = granted.indexes, granted.offsets, granted.tiers
         self.written_by_others, self.mapping = granted.written_by_others, exchange.mapping
         self._exchange, self._number = exchange, granted.number

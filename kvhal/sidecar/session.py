@@ -94,6 +94,8 @@ class Session:
                     raise ProtocolError(f"{type(request).__name__} is not valid here: {error}") from None
                 if reply is not None:
                     self._wire.send(reply, None)
+                if isinstance(reply, p.Granted) and reply.indexes:
+                    self._leases[reply.number].read_ahead()
         except ProtocolError as error:
             log_once(f"Ending a connection: {str(error)[:500]}")  # A client tries again four times a second.
             refuse(self._wire, str(error)[:500])

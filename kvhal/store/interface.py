@@ -67,6 +67,8 @@ class Lease(ABC):
         """In a write, the positions of records that another client has stored since the write began."""
         self.mapping: Any = None
         """The engine's own mapping of a sidecar's pool. Each start of the sidecar has another pool."""
+        self.read_ahead: Callable[[], object] = bool
+        """Call it once the slots are in the hands of whoever copies them, so that the tiers work meanwhile."""
 
     @abstractmethod
     def release(self) -> bool:

@@ -53,11 +53,13 @@ class Reading:
                     lease = self._from_memory() if self._unseen else self._from_tiers()
                     paused[self] = None
                 if lease is not None:
+                    lease.read_ahead = self._read_ahead
                     yield lease
         finally:
             with self._pool.lock:
                 paused.pop(self, None)
                 self._rewind()
+                self._unfetched.clear()
 
     def give_up_borrowed_room(self) -> None:
         """If its client is long away. No client has seen the window's slots, so they can be taken back."""
@@ -106,10 +108,13 @@ class Reading:
             self._delivered_bytes += fetch.slot.size_bytes
             lease.add(index, fetch.slot, self._dropped.pop(index, fetch).source or source)
         self._delivered += len(lease.slots)
-        if lease.slots:
-            self._widen(may_fail=False)
-            self._fetcher.wake()  # The tiers work on while the client copies.
         return lease
+
+    def _read_ahead(self) -> None:
+        with self._pool.lock:
+            if not self._unseen:
+                self._widen(may_fail=False)
+                self._fetcher.wake()
 
     def _await_lease(self) -> None:
         deadline = time.monotonic() + WAIT_S

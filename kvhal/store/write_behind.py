@@ -57,9 +57,10 @@ class WriteBehind:
         tier.on_tick.append(self.tick)
         tier.tier.on_removed = self._note_removal
 
-    def has_room(self, size_bytes: int, held_bytes: int = 0) -> bool:
+    @property
+    def room_bytes(self) -> int:
         """Unwritten records may hold half of the pool, so that a slow tier leaves restores the rest."""
-        return self.backlog_bytes + held_bytes <= max(self._pool.size_bytes // 2 - size_bytes, 0)
+        return self._pool.size_bytes // 2 - self.backlog_bytes
 
     def put(
         self,

@@ -10,9 +10,9 @@ from kvhal.store.leases import LocalLease, Quota
 from kvhal.store.pool import Record, Slot
 from kvhal.store.write_behind import WriteBehind
 
-# Leases stay small enough that the lower tiers start early.
-_LARGEST_LEASE = 256
-_LARGEST_LEASE_BYTES = 64 << 20
+# The first lease is small enough that the lower tiers start early. Each later one is twice all before it.
+_FIRST_LEASE_BYTES = 64 << 20
+_LARGEST_LEASE = 4096
 # A record that another client is filling is left to it. That client may have stopped, so only for this long.
 _OTHER_WRITER_S = 1.0
 
@@ -34,6 +34,7 @@ class Writing:
         self._complete = {queue for queue in queues if queue.tier.writable}
         """The tiers that have missed no record of this write. The later ones would not hit in the others."""
         self._moved_at = self._others_since = time.monotonic()
+        self._leased_bytes = 0
 
     def leases(self, hurry: Callable[[], bool]) -> Leases:
         while self._todo:
@@ -49,12 +50,15 @@ class Writing:
     def _reserve(self, patient: bool) -> LocalLease:
         now, size_bytes = time.monotonic(), 0
         first_bytes = self._records[self._todo[0]].size_bytes
-        takers = [queue for queue in self._queues if queue.has_room(first_bytes)]
+        takers = [queue for queue in self._queues if first_bytes <= queue.room_bytes or not queue.backlog_bytes]
         lease = LocalLease(self._quota, partial(self._end, takers))
         if patient and any(queue.tier.health.keeps_up for queue in self._complete.difference(takers)):
             self._moved_at = now  # The tier's own judge ends this wait.
             return lease
-        most_bytes = min(_LARGEST_LEASE_BYTES, self._pool.size_bytes // 4)
+        most_bytes = min(max(_FIRST_LEASE_BYTES, 2 * self._leased_bytes), self._pool.size_bytes // 4)
+        # A prompt displaces its own start only if a lower tier has all of it.
+        spare_own = not self._complete.intersection(takers)
+        room_bytes = min((queue.room_bytes for queue in takers), default=self._pool.size_bytes)
         while self._todo and len(lease.slots) < _LARGEST_LEASE and size_bytes < max(most_bytes, 1):
             record = self._records[self._todo[0]]
             if self._pool.index.row_of(record.key) is not None:
@@ -64,11 +68,10 @@ class Writing:
                 continue
             if record.key in self._filling and patient and now - self._others_since < _OTHER_WRITER_S:
                 break
-            fits = all(queue.has_room(record.size_bytes, size_bytes) for queue in takers)
+            fits = size_bytes + record.size_bytes <= room_bytes
             if lease.slots and not (fits and self._quota.allows(record.size_bytes)):
                 break
-            # A prompt displaces its own start only if a lower tier has all of it.
-            slot = self._pool.allocate(record, spare_own=not self._complete.intersection(takers))
+            slot = self._pool.allocate(record, spare_own=spare_own)
             if not isinstance(slot, Slot):
                 waits = slot == "busy" and patient and now - self._moved_at < self._timeout_s
                 if waits or lease.slots or lease.written_by_others:
@@ -78,17 +81,19 @@ class Writing:
             self._quota.charge(slot.size_bytes)
             size_bytes += slot.size_bytes
             lease.add(self._todo.popleft(), slot)
+        self._leased_bytes += size_bytes
         return lease
 
     def _end(self, takers: Sequence[WriteBehind], lease: LocalLease, filled: bool) -> bool:
         self._moved_at = time.monotonic()
         filled = filled and not self._pool.closed
+        fates = [(queue, partial(self._complete.discard, queue), queue in takers) for queue in self._queues]
         for index, slot in zip(lease.indexes, lease.slots, strict=False):
             if self._filling.get(slot.key) is slot:
                 del self._filling[slot.key]
             if filled:
                 self._pool.publish(slot, (record := self._records[index]).rank)
-                for queue in self._queues if slot.published else ():
-                    queue.put(record, slot, partial(self._complete.discard, queue), fits=queue in takers)
+                for queue, on_dropped, fits in fates if slot.published else ():
+                    queue.put(record, slot, on_dropped, fits=fits)
         self._pool.lock.notify_all()
         return filled

@@ -34,7 +34,9 @@ int main(void) {
 
     int paths = 0;
     while (kvhal_path_name(paths)) fprintf(stderr, "%s ", kvhal_path_name(paths++));
-    fprintf(stderr, "%d", kvhal_copy(&plan, paths - 1, head->threads));
+    struct kvhal_job *job = malloc(kvhal_job_bytes());
+    fprintf(stderr, "%d", kvhal_begin_copy(job, &plan, paths - 1, head->threads));
+    while (!kvhal_await_copy(job, 1000000)) continue;
     fwrite(device, 1, head->device_bytes, stdout);
     fwrite(plan.host, 1, head->host_bytes, stdout);
     return 0;

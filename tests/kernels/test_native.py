@@ -27,13 +27,13 @@ def kernel():
 @pytest.fixture
 def calls(kernel, monkeypatch):
     """For each call into C: the path, the threads allowed, and the threads that ran."""
-    made, real = [], kernel._copy
+    made, real = [], kernel.copy_now
 
     def copy(plan, path, threads):
         made.append((kernel.paths[path], threads, real(plan, path, threads)))
         return made[-1][-1]
 
-    monkeypatch.setattr(kernel, "_copy", copy)
+    monkeypatch.setattr(kernel, "copy_now", copy)
     return made
 
 

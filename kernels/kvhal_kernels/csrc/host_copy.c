@@ -10,6 +10,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 #include <string.h>
+#include <time.h>
 
 /* Sizes are bytes. Tuned on a Zen 3 EPYC, where turns shorter than a burst run up to ten times slower if the
  * pieces start at the same place in their pages, as blocks do. */
@@ -150,15 +151,17 @@ static void copy_item(const struct kvhal_plan *plan, int64_t item, struct queue 
 }
 
 /* Threads claim items as they go, so one that is slow, or never started, leaves its share to the others. */
-struct job {
+struct kvhal_job {
     const struct kvhal_plan *plan;
     stream_fn *stream;
     int64_t items, items_per_claim;
     _Atomic int64_t claimed;
+    int started, joined;
+    pthread_t threads[MOST_THREADS];
 };
 
 static void *work(void *shared) {
-    struct job *job = shared;
+    struct kvhal_job *job = shared;
     struct queue queue = {.stream = job->stream};
     int64_t item;
     while ((item = atomic_fetch_add(&job->claimed, job->items_per_claim)) < job->items)
@@ -179,19 +182,34 @@ int kvhal_abi_version(void) { return KVHAL_ABI_VERSION; }
 
 const char *kvhal_path_name(int path) { return path >= 0 && path < path_count() ? paths[path].name : NULL; }
 
-int kvhal_copy(const struct kvhal_plan *plan, int path, int threads) {
+static struct kvhal_job job_of(const struct kvhal_plan *plan, int path) {
     const struct kvhal_pages *last = &plan->pages[plan->page_count - 1];
     int64_t block_bytes = last->start + last->repeat * last->run_bytes;
-    struct job job = {
+    return (struct kvhal_job){
         .plan = plan,
         .stream = paths[path].stream,
         .items = plan->page_count * plan->slot_count * plan->blocks_per_slot,
         .items_per_claim = 1 + CLAIM * plan->page_count / block_bytes,
     };
-    pthread_t helpers[MOST_THREADS - 1];
-    int wanted = threads > 1 ? smaller(smaller(threads, allowed_cpus()), MOST_THREADS) - 1 : 0, started = 0;
-    while (started < wanted && !pthread_create(&helpers[started], NULL, work, &job)) started++;
-    work(&job);
-    for (int helper = 0; helper < started; helper++) pthread_join(helpers[helper], NULL);
-    return 1 + started;
+}
+
+int kvhal_job_bytes(void) { return sizeof(struct kvhal_job); }
+
+int kvhal_begin_copy(struct kvhal_job *job, const struct kvhal_plan *plan, int path, int threads) {
+    *job = job_of(plan, path);
+    int wanted = threads > 1 ? smaller(smaller(threads, allowed_cpus()), MOST_THREADS) : 1;
+    while (wanted > 1 && job->started < wanted && !pthread_create(&job->threads[job->started], NULL, work, job))
+        job->started++;
+    if (!job->started) work(job);
+    return job->started ? job->started : 1;
+}
+
+int kvhal_await_copy(struct kvhal_job *job, int timeout_ns) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline); /* A step of this clock only changes when the caller asks again. */
+    deadline.tv_sec += (deadline.tv_nsec + timeout_ns) / 1000000000;
+    deadline.tv_nsec = (deadline.tv_nsec + timeout_ns) % 1000000000;
+    while (job->joined < job->started && !pthread_timedjoin_np(job->threads[job->joined], NULL, &deadline))
+        job->joined++;
+    return job->joined == job->started;
 }

@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define KVHAL_ABI_VERSION 1
+#define KVHAL_ABI_VERSION 2
 
 /* Run r of block b is the run_bytes at base + b * block_stride + r * inner_stride. */
 struct kvhal_pages {
@@ -32,8 +32,15 @@ int kvhal_abi_version(void);
  * Path 0 uses ordinary stores and runs anywhere. Each later one is wider, and bypasses the cache. */
 const char *kvhal_path_name(int path);
 
-/* Carries out the plan by a path that has a name, on at most `threads` threads, the caller's among them.
- * It cannot fail, and every byte is visible when it returns. Returns how many threads it had. */
-int kvhal_copy(const struct kvhal_plan *plan, int path, int threads);
+/* The state of one copy, which the caller keeps in place until the copy has ended. */
+struct kvhal_job;
+int kvhal_job_bytes(void);
+
+/* Carries out the plan by a path that has a name, on at most `threads` threads. It cannot fail. Returns how
+ * many threads it has: several work in the background, and one may be the caller's. */
+int kvhal_begin_copy(struct kvhal_job *job, const struct kvhal_plan *plan, int path, int threads);
+
+/* Whether the copy has ended within the timeout, which is under a second. Every byte is then visible. */
+int kvhal_await_copy(struct kvhal_job *job, int timeout_ns);
 
 #endif
