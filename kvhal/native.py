@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import os
 from importlib import metadata, util
 from pathlib import Path
 
@@ -41,6 +42,11 @@ def load_for_tiers(name: str, abi_version: int) -> ctypes.CDLL | None:
         level = logging.INFO if isinstance(error, FileNotFoundError) else logging.WARNING
         log.log(level, "The tiers do without the native %s library, which is slower: %s", name, error)
         return None
+
+
+def io_threads() -> int:
+    """For one folder or one server. Even on few cores, it takes several to fill a disk or a link."""
+    return min(max(len(os.sched_getaffinity(0)), 4), 16)
 
 
 def address_of(buffer: memoryview) -> int:

@@ -55,6 +55,6 @@ class NativeKernel(Kernel):
         return used
 
     def _await(self, job: object) -> None:
-        """Beside a busy thread the GIL comes 5 ms after it is asked for. So it is asked for during the copy."""
+        """Beside a busy thread the GIL comes 5 ms after it is asked for, so that is done during the copy."""
         while not self._keeping_gil.kvhal_await_copy(job, 0):
             self._library.kvhal_await_copy(job, _GLANCE_NS)

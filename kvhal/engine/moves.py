@@ -44,7 +44,8 @@ def store_moves(spaces: Sequence[KeySpace], tables: Sequence[list[int]], chunks:
         Move(group, chunk, ids)
         for chunk in range(chunks)
         for group, (blocks, chunk_blocks) in enumerate(shapes)
-        if SKIP not in (ids := tables[group][(chunk + 1) * chunk_blocks - blocks : (chunk + 1) * chunk_blocks])
+        if SKIP
+        not in (ids := tables[group][(chunk + 1) * chunk_blocks - blocks : (chunk + 1) * chunk_blocks])
     ]
 
 

@@ -7,8 +7,11 @@ import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kvhal.format.record import VERSION
+
+_TOKENS_PER_UPDATE = 511  # For more, hashlib lets go of the GIL, which may take 5 ms to come back.
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,12 @@ def chunk_hashes(
         media.setdefault(chunk, []).append((item.start, item.length, item.identity))
     root = canonical(["kvhal", VERSION, chunk_tokens, lookahead_tokens, prompt.salt, prompt.adapter])
     hashes, data, covered = list(known), memoryview(tokens), chunk_tokens + lookahead_tokens
+    pieces = list(pairwise([*range(0, covered, _TOKENS_PER_UPDATE), covered]))
     link = hashes[-1] if hashes else hashlib.sha256(root).digest()
     for start in range(0, len(tokens) - covered + 1, chunk_tokens):
         state = hashlib.sha256(link)
-        state.update(data[start : start + covered])
+        for first, last in pieces:
+            state.update(data[start + first : start + last])
         if len(hashes) in media:
             state.update(canonical(sorted(media[len(hashes)])))
         hashes.append(link := state.digest())

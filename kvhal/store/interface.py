@@ -68,7 +68,7 @@ class Lease(ABC):
         self.mapping: Any = None
         """The engine's own mapping of a sidecar's pool. Each start of the sidecar has another pool."""
         self.read_ahead: Callable[[], object] = bool
-        """Call it once the slots are in the hands of whoever copies them, so that the tiers work meanwhile."""
+        """Call it once the slots are with whoever copies them, so that the tiers work meanwhile."""
 
     @abstractmethod
     def release(self) -> bool:

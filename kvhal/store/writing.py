@@ -50,7 +50,9 @@ class Writing:
     def _reserve(self, patient: bool) -> LocalLease:
         now, size_bytes = time.monotonic(), 0
         first_bytes = self._records[self._todo[0]].size_bytes
-        takers = [queue for queue in self._queues if first_bytes <= queue.room_bytes or not queue.backlog_bytes]
+        takers = [
+            queue for queue in self._queues if first_bytes <= queue.room_bytes or not queue.backlog_bytes
+        ]
         lease = LocalLease(self._quota, partial(self._end, takers))
         if patient and any(queue.tier.health.keeps_up for queue in self._complete.difference(takers)):
             self._moved_at = now  # The tier's own judge ends this wait.

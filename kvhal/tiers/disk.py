@@ -39,9 +39,11 @@ _NAME_BYTES = 256
 SMALLEST_SIZE_BYTES = 2 << 20
 # One scan finds this share of the records to evict next, so eviction costs the same at any size.
 _VICTIM_SHARE = 8
-_FEWEST_VICTIMS = 64
+_FEWEST_VICTIMS = 8192
 # With this many records a scan is slow enough to hold up saves, so it runs ahead of them, in the background.
 _MANY_RECORDS = 4096
+# A scan lets go of the ledger's lock after so many, so that no save waits long.
+_BUCKETS_PER_LOCK, _RECORDS_PER_LOCK = 16, 512
 _NEARLY_FULL = 15 / 16
 _CLOSE_WAIT_S = 1.0
 # Other writers may take the room that an eviction makes, so a write to a full file system evicts again.
@@ -287,10 +289,9 @@ class DiskTier(Tier):
 
     def _files(self, bucket: int) -> list[File]:
         """The bucket's records and drafts."""
-        folder, names = b"%b/%02x/" % (self._prefix, bucket), []
-        with contextlib.suppress(FileNotFoundError):
-            names = os.listdir(folder)
-        return list(filter(None, find(folder + name for name in names if _OUR_NAME.fullmatch(name))))
+        folder = b"%b/%02x/" % (self._prefix, bucket)
+        names = filter(_OUR_NAME.fullmatch, file_batch.names_in(folder))
+        return list(filter(None, find(folder + name for name in names)))
 
     def _evict_to(self, usage: ledger.Usage, size_bytes: int, recencies: Sequence[Recency]) -> bool | None:
         """Whether the folder is now within `size_bytes`. None if it takes a scan to find more victims.
@@ -357,15 +358,23 @@ class DiskTier(Tier):
         return len(self._files(0)) * ledger.BUCKETS
 
     def _recount(self) -> Iterator[tuple[int, bytes]]:
-        for bucket in range(ledger.BUCKETS):
-            if self._closed:
-                return
+        buckets = list(range(ledger.BUCKETS))
+        while buckets and not self._closed:
+            records: list[tuple[int, bytes]] = []
             with self._locked() as usage:
-                usage.set(bucket, _cost(files := self._files(bucket)))
-                for draft in (file.path for file in files if not _is_record(file.path)):
-                    self._remove_if_abandoned(usage, draft)
-            self._clock.observe(max((file.time_ns for file in files if _is_record(file.path)), default=0))
-            yield from ((-file.time_ns, file.path) for file in files if _is_record(file.path))
+                for _ in range(_BUCKETS_PER_LOCK):
+                    if buckets and len(records) < _RECORDS_PER_LOCK:
+                        records += self._recount_bucket(usage, buckets.pop(0))
+            self._clock.observe(-min(records, default=(0,))[0])
+            yield from records
+
+    def _recount_bucket(self, usage: ledger.Usage, bucket: int) -> Iterator[tuple[int, bytes]]:
+        usage.set(bucket, _cost(files := self._files(bucket)))
+        for file in files:
+            if _is_record(path := file.path):
+                yield -file.time_ns, path
+            else:
+                self._remove_if_abandoned(usage, path)
 
     def _start_settling(self, *, find_victims: bool = False) -> None:
         if not self._settler.is_alive():

@@ -13,6 +13,9 @@ from ctypes import c_char_p, c_int64, c_void_p
 from kvhal import native
 
 ABI_VERSION = 1
+# Less work than this does not pay for the start of a thread.
+_FILES_PER_THREAD = 16
+_BYTES_PER_THREAD = 1 << 20
 
 
 class File(ctypes.Structure):
@@ -30,7 +33,11 @@ def apply(operation: Callable[[File], None], files: Iterable[File]) -> list[File
     """Returns a copy of each, with its result. One that fails does not stop the others."""
     batch = (File * len(files := list(files)))(*files)
     if files and (library := native.load_for_tiers("file_batch", ABI_VERSION)):
-        library.kvhal_apply(getattr(library, f"kvhal_{operation.__name__}"), batch, c_int64(len(batch)))
+        work = sum(file.size for file in files) // _BYTES_PER_THREAD if operation is fill else 0
+        threads = min(max(work, len(files) // _FILES_PER_THREAD), len(files), native.io_threads())
+        library.kvhal_apply(
+            getattr(library, f"kvhal_{operation.__name__}"), batch, c_int64(len(batch)), threads
+        )
     else:
         for file in batch:
             try:
@@ -52,6 +59,24 @@ def find(paths: Iterable[bytes]) -> list[File | None]:
     """The size and time of each file that exists."""
     check(files := apply(stat, map(File, paths)), errno.ENOENT)
     return [None if file.error else file for file in files]
+
+
+def names_in(folder: bytes, expected_bytes: int = 1 << 16) -> list[bytes]:
+    """Empty if there is no such folder."""
+    buffer = ctypes.create_string_buffer(expected_bytes)
+    check(
+        listed := apply(list_names, [File(folder, None, ctypes.addressof(buffer), len(buffer))]), errno.ENOENT
+    )
+    if listed[0].size > len(buffer):
+        return names_in(folder, 2 * listed[0].size)
+    return [] if listed[0].error else buffer.raw[: listed[0].size].split(b"\0")
+
+
+def list_names(file: File) -> None:
+    """Into `bytes`, each with a zero after it, as far as `size` allows. That becomes the size of all."""
+    names = b"".join(name + b"\0" for name in os.listdir(file.path))
+    ctypes.memmove(file.bytes, names, min(len(names), file.size))
+    file.size = len(names)
 
 
 def stat(file: File) -> None:

@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 ABI_VERSION = 1
 VERIFIED, MISSING, UNSURE = range(3)
 """How a read ended. Verified speaks of the checksum alone. An unsure read is repeated by `Tier.read`."""
-# Even on few cores, several reads must be in flight to fill a disk or a link.
-_FEWEST_THREADS, _MOST_THREADS = 4, 16
 _XXHASH_CALLS = ("createState", "freeState", "128bits_reset", "128bits_update", "128bits_digest")
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "write_checksums": (c_bool, [c_void_p, c_void_p, c_int64]),
@@ -85,7 +83,7 @@ class ReadQueue:
 
     def __init__(self, name: str, serve: Callable[[Library, object], object], loaded: Library) -> None:
         self.threads = 0
-        self._most_threads = min(max(len(os.sched_getaffinity(0)), _FEWEST_THREADS), _MOST_THREADS)
+        self._most_threads = native.io_threads()
         self._name, self._serve, self._library = name, serve, loaded
         self._state = ctypes.create_string_buffer(loaded.prompt.kvhal_queue_size())
         loaded.prompt.kvhal_open(self._state)

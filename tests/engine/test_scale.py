@@ -68,6 +68,7 @@ def test_a_hit_does_not_wait_for_the_scan_of_the_disk(cpu, tmp_path, monkeypatch
 
 def test_a_large_folder_is_scanned_ahead_of_its_evictions_which_keep_their_order(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "_MANY_RECORDS", 200)
+    monkeypatch.setattr(disk, "_FEWEST_VICTIMS", 64)
     capacity, record, scanners, evicted = 300, memoryview(bytes(4096)), [], []
     with contextlib.closing(disk.DiskTier(tmp_path, (capacity * 17 + 259 * 16) * 256)) as tier:
         scan, tier.on_removed = tier._scan, evicted.append

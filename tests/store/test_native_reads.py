@@ -91,7 +91,7 @@ def test_one_hung_read_keeps_one_slot_and_the_tier_goes_on(cpu, open_rig, tmp_pa
 def test_a_tier_whose_threads_all_hang_is_out_of_use_and_frees_the_slots_that_waited(
     cpu, open_rig, tmp_path, files, quick_retries, monkeypatch
 ):
-    monkeypatch.setattr(read_queue, "_MOST_THREADS", 4)
+    monkeypatch.setattr(native, "io_threads", lambda: 4)
     rig = open_rig(cpu, disk_path=tmp_path, timeout="400ms")
     with hanging(files):
         assert rig.restore(PROMPT).failure == "timeout"

@@ -4,17 +4,22 @@
  * Raise the ABI version in both when one changes.
  */
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { MOST_THREADS = 16 };
+
 struct file {
     const char *path, *target;
-    const uint8_t *bytes;
+    char *bytes;
     int64_t size, time_ns, descriptor, flags, error;
 };
 
@@ -23,11 +28,32 @@ typedef int operation_fn(struct file *file);
 
 int kvhal_abi_version(void) { return 1; }
 
-void kvhal_apply(operation_fn operation, struct file *files, int64_t count) {
-    for (struct file *file = files; file < files + count; file++) {
-        do file->error = operation(file) ? errno : 0;
+struct batch {
+    operation_fn *operation;
+    struct file *files;
+    int64_t count;
+    _Atomic int64_t claimed;
+};
+
+static void *work(void *shared) {
+    struct batch *batch = shared;
+    for (int64_t at; (at = batch->claimed++) < batch->count;) {
+        struct file *file = &batch->files[at];
+        do file->error = batch->operation(file) ? errno : 0;
         while (file->error == EINTR);
     }
+    return NULL;
+}
+
+/* On at most `threads` threads, the caller's among them. */
+void kvhal_apply(operation_fn operation, struct file *files, int64_t count, int threads) {
+    struct batch batch = {operation, files, count, 0};
+    pthread_t helpers[MOST_THREADS - 1];
+    int started = 0;
+    while (started + 1 < threads && started + 1 < MOST_THREADS && !pthread_create(&helpers[started], NULL, work, &batch))
+        started++;
+    work(&batch);
+    while (started) pthread_join(helpers[--started], NULL);
 }
 
 static struct timespec time_of(const struct file *file) {
@@ -40,6 +66,20 @@ int kvhal_stat(struct file *file) {
     file->size = status.st_size;
     file->time_ns = (uint64_t)status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec;
     return 0;
+}
+
+int kvhal_list_names(struct file *file) {
+    DIR *folder = opendir(file->path);
+    if (!folder) return -1;
+    int64_t size = 0;
+    for (struct dirent *entry; errno = 0, entry = readdir(folder);) {
+        int64_t length = strlen(entry->d_name) + 1;
+        if ((size += length) <= file->size) memcpy(file->bytes + size - length, entry->d_name, length);
+    }
+    int error = errno;
+    closedir(folder);
+    if (!error) file->size = size;
+    return errno = error;
 }
 
 int kvhal_set_time(struct file *file) {
