@@ -57,7 +57,7 @@ def check_tier(open_tier: Callable[[], Tier]) -> None:
 
     An optional method is checked unless it raises `NotImplementedError`.
     """
-    required = (_absence, _round_trip, _wrong_size, _batches, _replacing, _races)
+    required = (_absence, _round_trip, _wrong_size, _batches, _many_writes, _replacing, _races)
     optional = (_listing, _head, _clearing)
     with contextlib.ExitStack() as stack:
         trial = _Trial(open_tier, stack)
@@ -112,6 +112,16 @@ def _batches(trial: _Trial, key: bytes) -> None:
     expected = [one == key for one in keys]
     _require(trial.open().contains(keys) == expected, "contains answers each key in order, with no prepare")
     _require(trial.tier.touch([(one, _now()) for one in keys]) == expected, "touch answers each key in order")
+
+
+def _many_writes(trial: _Trial, key: bytes) -> None:
+    with trial.key() as second, trial.key() as third:
+        writes = [(one, trial.slot(_SMALL_BYTES), _now()) for one in (key, second, third)]
+        _write(trial.other, *writes[1][:2])
+        _require(trial.tier.write_many(writes) == [True] * 3, "write_many answers for each record")
+        for one, record, _ in writes:
+            trial.other.read(one, into := trial.slot(_SMALL_BYTES))
+            _require(into == record, "write_many stores each record under its own key")
 
 
 def _replacing(trial: _Trial, key: bytes) -> None:
