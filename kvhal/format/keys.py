@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from kvhal.format.record import VERSION
 
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=True)
 _TOKENS_PER_UPDATE = 511  # For more, hashlib lets go of the GIL, which may take 5 ms to come back.
 
 
@@ -51,7 +52,7 @@ class Prompt:
 
 def canonical(value: object) -> bytes:
     """One spelling for each JSON value, the same in every process and release."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=True).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def chunk_hashes(

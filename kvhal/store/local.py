@@ -70,9 +70,10 @@ class LocalStore(Store):
 
     def figures(self) -> Counter[str]:
         figures, pool = self.stats.snapshot(), self.pool
-        figures.update(evicted_records=pool.evictions, pool_bytes=pool.size_bytes)
-        figures.update(pool_used_bytes=pool.used_bytes, pool_leased_bytes=pool.pinned_bytes)
-        figures.update({f"tier_healthy.{tier.name}": int(tier.health.healthy) for tier in self.tiers})
+        figures["evicted_records"], figures["pool_bytes"] = pool.evictions, pool.size_bytes
+        figures["pool_used_bytes"], figures["pool_leased_bytes"] = pool.used_bytes, pool.pinned_bytes
+        for tier in self.tiers:
+            figures[f"tier_healthy.{tier.name}"] = int(tier.health.healthy)
         return figures
 
     def flush(self) -> bool:
@@ -117,13 +118,15 @@ class LocalStore(Store):
         stamp_ns, groups = self._clock.stamp_ns(batch), len(batch.spaces)
         if any(group >= groups or chunk >= len(batch.hashes) for group, chunk in batch.records):
             raise ValueError("a record is outside its prompt")
+        # A prompt that is stored step by step would otherwise be marked from its start on every step.
+        first = min([self._clock.repeated_chunks(batch), *(chunk for _, chunk in batch.records)])
         sized = [(space, space.record_bytes, space.payload_bytes) for space in batch.spaces]
         prompt = [
             Record(space.digest + link, size_bytes, payload_bytes, stamp_ns, stamp_ns - chunk, space)
-            for chunk, link in enumerate(batch.hashes)
+            for chunk, link in enumerate(batch.hashes[first:], first)
             for space, size_bytes, payload_bytes in sized
         ]
         in_memory = [self.pool.index.raise_rank(record.key, record.rank) for record in prompt]
         for queue in self.queues:
             queue.touch(prompt, in_memory)
-        return [prompt[chunk * groups + group] for group, chunk in batch.records]
+        return [prompt[(chunk - first) * groups + group] for group, chunk in batch.records]

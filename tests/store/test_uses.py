@@ -73,3 +73,18 @@ def test_batches_of_one_use_share_a_stamp_and_never_mix_with_anothers(monkeypatc
     assert clock.stamp_ns(Batch([], [b""] * 100_000, [], 2)) == second > first + 100_000
     assert clock.stamp_ns(Batch([], [b""], [], 1)) == first
     assert second < clock.stamp_ns(Batch([], [b""], [])) < clock.stamp_ns(Batch([], [b""], []))
+
+
+def test_the_steps_of_one_use_mark_each_record_once(cpu, open_rig, monkeypatch):
+    rig = open_rig(cpu)
+    store, hashes, marked = rig.cache.executor.store, rig.shard._hashes(tokens_of(1, 8)), []
+    monkeypatch.setattr(store.pool.index, "raise_rank", lambda key, _: marked.append(key[-32:]))
+
+    def marks(hashes, use_id):
+        marked.clear()
+        store.write(Batch(rig.shard.spaces, hashes, [], use_id), bool).close()
+        return marked
+
+    assert [marks(hashes[:end], 7) == hashes[end - 2 : end] for end in (2, 4, 6)] == [True] * 3
+    assert marks(hashes, 8) == hashes
+    assert marks(other := rig.shard._hashes(tokens_of(2, 8)), 7) == other
