@@ -11,6 +11,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -143,6 +144,29 @@ class InlineStream(_StepStream):
         step()
 
 
+class WorkerStream(InlineStream):
+    """Its work runs on the thread that queues it, which may be a daemon."""
+
+    def __init__(self, device: Device, high_priority: bool) -> None:
+        super().__init__(device)
+        self.takes_every_core = high_priority
+        self._working, self._stopped = threading.Lock(), False
+        _stops_at_exit()[self] = WorkerStream.stop
+
+    def stop(self, timeout_s: float) -> None:
+        """Work that is under way ends, and later work fails."""
+        self._stopped = True
+        if self._working.acquire(timeout=timeout_s):
+            self._working.release()
+
+    def _submit(self, work: Callable[[], object]) -> None:
+        with self._working:
+            if self._stopped:
+                self._runner.error = self._runner.error or DeviceError("the process is ending")
+            else:
+                super()._submit(work)
+
+
 class ThreadStream(_StepStream):
     def __init__(self, device: Device, high_priority: bool = False) -> None:
         super().__init__(device)
@@ -156,7 +180,7 @@ class ThreadStream(_StepStream):
             raise DeviceError(
                 f"{device} cannot start a stream ({error}); close some, or raise ulimit -u"
             ) from error
-        _threads()[thread] = self._steps
+        _stops_at_exit()[thread] = functools.partial(_join, self._steps)
 
     def close(self) -> None:
         super().close()
@@ -172,19 +196,23 @@ def _run(steps: _Steps) -> None:
         del step  # An idle stream keeps nothing alive.
 
 
+def _join(steps: _Steps, thread: threading.Thread, timeout_s: float) -> None:
+    steps.put(None)
+    thread.join(timeout_s)
+
+
 @functools.cache
-def _threads() -> "weakref.WeakKeyDictionary[threading.Thread, _Steps]":
-    """The stream threads. They are joined at exit, as one still inside torch then aborts the process."""
-    threads: weakref.WeakKeyDictionary[threading.Thread, _Steps] = weakref.WeakKeyDictionary()
+def _stops_at_exit() -> "weakref.WeakKeyDictionary[Any, Callable[[Any, float], None]]":
+    """Each is called with its key and a timeout, as a thread inside torch at exit aborts the process."""
+    stops: weakref.WeakKeyDictionary[Any, Callable[[Any, float], None]] = weakref.WeakKeyDictionary()
 
     @atexit.register
     def finish() -> None:
         deadline = time.monotonic() + _EXIT_WAIT_S
-        for thread, steps in list(threads.items()):
-            steps.put(None)
-            thread.join(max(0, deadline - time.monotonic()))
+        for owner, stop in list(stops.items()):
+            stop(owner, max(0, deadline - time.monotonic()))
 
-    return threads
+    return stops
 
 
 class CpuDevice(Device):
@@ -220,9 +248,7 @@ class CpuDevice(Device):
 
     def create_worker_stream(self, *, high_priority: bool = False) -> Stream:
         """Handing each copy to another thread and back would take two more waits for the GIL."""
-        stream = InlineStream(self)
-        stream.takes_every_core = high_priority
-        return stream
+        return WorkerStream(self, high_priority)
 
     def current_stream(self) -> Stream:
         if not hasattr(self._of_thread, "stream"):

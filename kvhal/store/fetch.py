@@ -1,7 +1,7 @@
 """Brings records from the tiers into the pool, on each tier's own threads, and verifies them.
 
-Where a tier has a `ReadQueue`, native code tries first. Whatever is not a plain hit or miss there is read
-again by `Tier.read`, so every fault is told apart in one place.
+Where a tier has a `ReadQueue`, native code tries first. A read that it is unsure of is repeated by
+`Tier.read`, so damage and outages are told apart in one place.
 """
 
 import itertools
@@ -13,12 +13,14 @@ from functools import partial
 from msgspec import Struct
 
 from kvhal.format import record as record_format
+from kvhal.format.record import has_header
 from kvhal.stats import Stats
 from kvhal.store.interface import MEMORY, Failure
 from kvhal.store.pool import Pool, Record, Slot
 from kvhal.store.write_behind import WriteBehind
+from kvhal.tiers.guard import GuardedTier
 from kvhal.tiers.health import Call
-from kvhal.tiers.read_queue import MISSING, VERIFIED, ReadQueue
+from kvhal.tiers.read_queue import MISSING, TIMED_OUT, VERIFIED, ReadQueue
 from kvhal.tiers.tier import AbandonedReadError
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,8 @@ class Fetch(Struct, eq=False, gc=False):
     """Why the nearer tiers did not give it."""
     native: tuple[ReadQueue, int] | None = None
     """The queue that is reading it, which has a pin of its own, and its number there."""
+    repeated: bool = False
+    """Whether Python reads it because native code could not."""
     call: Call | None = None
     """Times a native read, from when a tick finds it under way."""
 
@@ -55,6 +59,8 @@ class Fetcher:
         self._native: dict[tuple[int, ReadQueue], dict[int, Fetch]] = defaultdict(dict)
         """For each tier's position and queue, the fetches that it has, by number."""
         self._numbers = itertools.count()
+        self._slow_tiers: set[str] = set()
+        """Those of which it was logged that Python read what native code could not."""
         self.withheld: Callable[[bytes], bool] | None = None
         """The keys that are being cleared. No read of one starts, so that no tier refills another."""
 
@@ -107,33 +113,8 @@ class Fetcher:
     def collect(self) -> None:
         """Conclude the native reads that have ended."""
         for (level, queue), fetches in list(self._native.items()):
-            tier, read_bytes, slots = self._queues[level].tier, 0, []
-            if fetches and (self._pool.closed or not tier.readable):
-                queue.drop()
-            for number, outcome in queue.collect() if fetches else ():
-                fetch = fetches.pop(number)
-                record, slot, fetch.native = fetch.record, fetch.slot, None
-                slots.append(slot)
-                if fetch.call is not None:
-                    tier.health.end(fetch.call, None, proves_health=False)
-                    fetch.call = None
-                if fetch.ended:
-                    continue
-                if outcome == VERIFIED and record_format.has_header(
-                    self._pool.memory, slot.offset, record.key, record.payload_bytes
-                ):
-                    read_bytes += slot.size_bytes
-                    self._conclude(fetch, None)
-                elif outcome == MISSING:
-                    self._conclude(fetch, "missing")
-                elif self._pool.closed:
-                    self._end(fetch, None, "tier_error")
-                else:
-                    self._read_in_python(fetch)
-            self._pool.unpin(slots)
-            if read_bytes:
-                self._stats.add(f"read_bytes.{tier.name}", read_bytes)
-                tier.health.end(tier.health.begin("read", ()), None)
+            if fetches:
+                self._collect(self._queues[level].tier, queue, fetches)
         self.wake()  # Some may have gone on to a farther tier.
 
     def time_native_reads(self) -> None:
@@ -152,8 +133,41 @@ class Fetcher:
             if health.stalled or health.hangs_on(fetch.record.key):
                 self._end(fetch, None, "timeout")
 
+    def _collect(self, tier: GuardedTier, queue: ReadQueue, fetches: dict[int, Fetch]) -> None:
+        if self._pool.closed or not tier.readable:
+            queue.drop()
+        read_bytes, slots, error = 0, [], None
+        for number, outcome in queue.collect():
+            fetch = fetches.pop(number)
+            record, slot, fetch.native = fetch.record, fetch.slot, None
+            slots.append(slot)
+            if fetch.call is not None:
+                tier.health.end(fetch.call, None, proves_health=False)
+                fetch.call = None
+            if fetch.ended:
+                continue
+            if outcome == VERIFIED and has_header(
+                self._pool.memory, slot.offset, slot.key, record.payload_bytes
+            ):
+                read_bytes += slot.size_bytes
+                self._conclude(fetch, None)
+            elif outcome == MISSING:
+                self._conclude(fetch, "missing")
+            elif outcome == TIMED_OUT:
+                error = TimeoutError("a read got no answer within the timeout")
+                self._conclude(fetch, "tier_error")
+            elif self._pool.closed:
+                self._end(fetch, None, "tier_error")
+            else:
+                fetch.repeated = True
+                self._read_in_python(fetch)
+        self._pool.unpin(slots)
+        if read_bytes or error:
+            self._stats.add(f"read_bytes.{tier.name}", read_bytes)
+            tier.health.end(tier.health.begin("read", ()), error)
+
     def _queue(self, fetch: Fetch, level: int) -> None:
-        fetch.level, slot, number = level, fetch.slot, next(self._numbers)
+        fetch.level, fetch.repeated, slot, number = level, False, fetch.slot, next(self._numbers)
         place = self._queues[level].tier.tier._queue_for(slot.key, slot.size_bytes)
         if place is None or not place[0].submit(
             number, self._pool.memory, slot.offset, slot.size_bytes, place[1]
@@ -216,6 +230,11 @@ class Fetcher:
                 fetch.slot.pins += 1  # For good. No farther tier may fill the slot either.
                 self._end(fetch, None, fetch.failure or "timeout")
         finally:
+            if fetch.repeated and failure is None and queue.tier.name not in self._slow_tiers:
+                self._slow_tiers.add(queue.tier.name)
+                log.info(
+                    "A native read from the %s tier failed, so it was repeated in Python", queue.tier.name
+                )
             with self._pool.lock:
                 if not fetch.ended:
                     self._conclude(fetch, failure)

@@ -98,7 +98,10 @@ class Reading:
                 raise StoreError(failure)
             self._restarts += 1
             self._rewind()
-        room_bytes = self._quota.lease_room_bytes(self._window_bytes)
+        # A reader that holds all together has borrowed nothing, and ends no lease to make room.
+        room_bytes = (
+            self._window_bytes if self._held_together else self._quota.lease_room_bytes(self._window_bytes)
+        )
         while self._window and (source := (fetch := self._window[0][1]).source) is not None:
             leases_none = self._quota.held_bytes == self._window_bytes
             if (room_bytes := room_bytes - fetch.slot.size_bytes) < 0 and not leases_none:

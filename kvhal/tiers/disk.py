@@ -236,6 +236,10 @@ class DiskTier(Tier):
                     draft = self._path(os.urandom(KEY_BYTES - 1) + key[-1:]) + DRAFT_SUFFIX
                 recencies.append(adjusted := self._clock.adjust(recency))
                 drafts.append(File(draft, path, address_of(record), len(record), adjusted.rank))
+        if 0 < len(drafts) < len(writes):  # Making room for the drafts must not evict the others.
+            self.touch(
+                [(key, recency) for (key, _, recency), file in zip(writes, found, strict=False) if file]
+            )
         return drafts, recencies
 
     def _finish_drafts(self, drafts: list[File]) -> None:

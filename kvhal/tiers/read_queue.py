@@ -21,7 +21,7 @@ from kvhal.workers import start_thread
 log = logging.getLogger(__name__)
 
 ABI_VERSION = 1
-VERIFIED, MISSING, UNSURE = range(3)
+VERIFIED, MISSING, UNSURE, TIMED_OUT = range(4)
 """How a read ended. Verified speaks of the checksum alone. An unsure read is repeated by `Tier.read`."""
 _XXHASH_CALLS = ("createState", "freeState", "128bits_reset", "128bits_update", "128bits_digest")
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {

@@ -134,7 +134,7 @@ def test_by_tier_says_what_stays_and_the_cache_works_on(clear, rig, storage, fol
 
 
 def test_queued_writes_do_not_outlive_a_clear(clear, rig, storage, folder, hang):
-    entered, over = hang("write")
+    entered, over = hang("write_many")
     rig.store(PROMPT)
     assert entered.wait(WAIT_S)
     with ThreadPoolExecutor(1) as thread:
@@ -146,7 +146,7 @@ def test_queued_writes_do_not_outlive_a_clear(clear, rig, storage, folder, hang)
 
 
 def test_clearing_memory_lets_queued_writes_reach_the_disk(clear, rig, storage, hang):
-    entered, over = hang("write")
+    entered, over = hang("write_many")
     rig.store(PROMPT)
     assert entered.wait(WAIT_S)
     (queue,) = storage.queues
@@ -244,6 +244,7 @@ def test_a_tier_that_refuses_is_a_failure_and_the_rest_are_cleared(clear, rig, f
     assert rig.cache.flush()
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", refuse)
+        patch.setattr("kvhal.native.load_for_tiers", lambda *_: None)
         problems = column(clear(code=1), "problem")
     assert (problems["memory"], "Read-only file system" in problems["disk"]) == (None, True)
     assert rig.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 import threading
 import weakref
@@ -149,3 +150,22 @@ def test_a_cache_that_is_dropped_without_close_frees_its_pool(cpu, tmp_path):
     pool = weakref.ref(rig.cache.executor.store.pool)
     del rig
     eventually(lambda: gc.collect() >= 0 and pool() is None)
+
+
+ENDS_WHILE_RESTORING = """
+import torch
+from kvhal import Cache, Group
+
+kv = [torch.zeros(256, 2, 16, 8, 64, dtype=torch.float16) for _ in range(8)]
+shard = Cache(platform="cpu", memory_size="128MiB", transfer="{}").attach(Group(kv, 16), model="m")
+shard.store(range(4096), range(256)).result()
+restores = [shard.restore(range(4096), range(256)) for _ in range(400)]
+print(restores[0].result().tokens)
+"""
+
+
+@pytest.mark.parametrize("kernel", ["torch", "native"])
+def test_a_program_may_end_during_its_restores(kernel):
+    command = [sys.executable, "-c", ENDS_WHILE_RESTORING.format(kernel)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_S)
+    assert (ended.returncode, ended.stdout) == (0, "4096\n"), ended.stderr

@@ -1,8 +1,10 @@
 """Reads that native code carries out. Opening a FIFO hangs, as a file on a dead file server does."""
 
 import contextlib
+import itertools
 import os
 import stat
+import threading
 import time
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from kvhal import native
 from kvhal.store import reading
 from kvhal.store.interface import Batch
+from kvhal.store.leases import Client
 from kvhal.tiers import health, read_queue
 from kvhal.tiers.disk import DiskTier
 from tests.engine.rig import CHUNK, RECORD_BYTES, Rig, eventually, records_in, tokens_of
@@ -100,6 +103,43 @@ def test_a_tier_whose_threads_all_hang_is_out_of_use_and_frees_the_slots_that_wa
         assert (rig.count("tier_healthy.disk"), rig.shard.lookup(PROMPT)) == (0, 0)
     eventually(lambda: rig.count("tier_healthy.disk"))
     assert rig.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}
+
+
+def test_the_remote_serves_a_restore_when_the_disk_dies_under_native_reads(
+    cpu, open_rig, remote, tmp_path, files, monkeypatch
+):
+    """`timeout` is an hour, so it is the silent probe that ends the wait."""
+    with Rig(cpu, remote_url=remote.url) as writer:
+        writer.store(PROMPT)
+    rig, over = open_rig(cpu, disk_path=tmp_path, remote_url=remote.url, timeout="1h"), threading.Event()
+    monkeypatch.setattr(DiskTier, "contains", lambda _, keys: over.wait() and [False] * len(keys))
+    with hanging(files):
+        try:
+            assert rig.restore(PROMPT).tokens_by_tier == {"remote": len(PROMPT)}
+        finally:
+            over.set()
+    rig.assert_idle()
+
+
+def test_a_hold_ends_though_another_client_takes_the_room_around_it(cpu, open_rig, tmp_path, files):
+    rig = open_rig(cpu, disk_path=tmp_path, memory_size=f"{52 * RECORD_BYTES}B")
+    store = rig.cache.executor.store
+
+    def hold(prompt):
+        hashes = rig.shard._hashes(prompt)
+        records = [(0, chunk) for chunk in range(len(hashes))]
+        return store.read(Batch(rig.shard.spaces, hashes, records, held_together=True), Client())
+
+    rig.store(other := tokens_of(2, 14))
+    rig.assert_idle()
+    leases, held = hold(PROMPT), []
+    while store.pool.pinned_bytes < 24 * RECORD_BYTES:
+        held.append(next(leases))
+        held[-1].read_ahead()
+    others = list(hold(other))
+    held += itertools.islice(leases, 10_000)
+    assert [index for lease in held for index in lease.indexes] == list(range(24))
+    assert all(lease.release() for lease in held + others)
 
 
 def test_close_leaves_the_pool_to_a_read_that_hangs(cpu, tmp_path, files):

@@ -90,3 +90,10 @@ def test_a_batch_that_cannot_be_begun_leaves_no_draft_and_no_open_file(tier, tmp
         tier.write_many(writes)
     assert (len(files(tmp_path)), os.listdir("/proc/self/fd")) == (1, descriptors)
     assert_ledger_is_exact(tmp_path)
+
+
+def test_a_batch_does_not_evict_its_own_record_that_was_there_already(tier):
+    oldest = prompt("long", 1)
+    assert all(tier.write_many(oldest) + tier.write_many(prompt("other", CAPACITY - 1)))
+    writes = prompt("long", 2)
+    assert tier.write_many(writes) == tier.contains([key for key, _, _ in writes]) == [True, True]

@@ -10,8 +10,9 @@ import pytest
 from kvhal.format import record
 from kvhal.tiers import RemoteUrl
 from kvhal.tiers.connections import SocketPool
-from kvhal.tiers.read_queue import UNSURE, VERIFIED, library
+from kvhal.tiers.read_queue import TIMED_OUT, UNSURE, VERIFIED, library
 from kvhal.tiers.valkey_direct import encode, open_read_queue
+from tests.engine.rig import eventually
 
 RECORD = bytearray(b"\r\n$-efg" * 7)  # It looks like the protocol, and ends in parts of 40 bytes and of 9.
 record.write_checksum(memoryview(RECORD))
@@ -52,7 +53,7 @@ class Server:
 @contextlib.contextmanager
 def reading(server, url="valkey://host", timeout_s=60):
     def read(count=1):
-        """Each record's bytes, or False."""
+        """Each record's bytes if it is verified, and else its outcome."""
         memory, outcomes = memoryview(bytearray(count * len(RECORD))), {}
         request = encode([b"MGET", b"head", b"head:0", b"head:1"])
         for number in range(count):
@@ -61,9 +62,10 @@ def reading(server, url="valkey://host", timeout_s=60):
         for number in range(count):
             queue.await_end(number, 60)
             outcomes.update(queue.collect())
-        assert set(outcomes.values()) <= {VERIFIED, UNSURE}
         return [
-            outcomes[number] == VERIFIED and bytes(memory[number * len(RECORD) :][: len(RECORD)])
+            bytes(memory[number * len(RECORD) :][: len(RECORD)])
+            if outcomes[number] == VERIFIED
+            else outcomes[number]
             for number in range(count)
         ]
 
@@ -85,7 +87,7 @@ def test_hits_share_a_connection_that_logs_in_once_however_they_are_cut(piece):
 
 def test_many_records_take_one_round_trip_and_damage_to_one_spares_the_others():
     with reading(server := Server(HIT + HIT.replace(LAST_PART, LAST_PART.upper()) + HIT)) as read:
-        assert read(3) == [RECORD, False, RECORD]
+        assert read(3) == [RECORD, UNSURE, RECORD]
     assert server.requests == [[REQUEST * 3]]
 
 
@@ -102,14 +104,14 @@ def test_many_records_take_one_round_trip_and_damage_to_one_spares_the_others():
 )
 def test_any_other_reply_ends_the_read_at_once_and_its_connection(reply):
     with reading(server := Server(reply, HIT)) as read:
-        assert read() + read() == [False, RECORD]
+        assert read() + read() == [UNSURE, RECORD]
     assert server.requests == [[REQUEST], [REQUEST]]
 
 
-@pytest.mark.parametrize("reply", [HIT[:-4], None])
-def test_a_connection_that_failed_is_not_used_again(reply):
+@pytest.mark.parametrize(("reply", "outcome"), [(HIT[:-4], TIMED_OUT), (None, UNSURE)])
+def test_a_connection_that_failed_is_not_used_again(reply, outcome):
     with reading(server := Server(reply, HIT), timeout_s=1) as read:
-        assert read() + read() == [False, RECORD]
+        assert read() + read() == [outcome, RECORD]
     assert len(server.requests) == 2
 
 
@@ -119,3 +121,46 @@ def test_an_idle_connection_that_the_server_has_closed_costs_no_read():
         server.connection.shutdown(socket.SHUT_RDWR)
         assert read() == [RECORD]
     assert server.requests == [[REQUEST], [REQUEST]]
+
+
+def test_after_one_timeout_no_read_waits_on_another_idle_connection():
+    memory, listener = memoryview(bytearray(2 * len(RECORD))), socket.create_server(("127.0.0.1", 0))
+    queue = open_read_queue(
+        RemoteUrl("valkey://host"), listener.getsockname(), SocketPool(1, 60), 40, library(), bool
+    )
+    queue._most_threads, asked = 2, []
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=note_requests, args=[listener.accept()[0]], daemon=True).start()
+
+    def note_requests(connection):
+        with connection, contextlib.suppress(OSError):
+            while connection.recv(4096):
+                asked.append(connection)
+
+    def ask(number):
+        """Returns the connection that the read came on."""
+        before = len(asked)
+        assert queue.submit(number, memory, number % 2 * len(RECORD), len(RECORD), REQUEST)
+        queue.wake()
+        eventually(lambda: len(asked) > before)
+        return asked[-1]
+
+    def outcome(number):
+        queue.await_end(number, 60)
+        return dict(queue.collect())[number]
+
+    threading.Thread(target=accept, daemon=True).start()
+    with listener, contextlib.closing(queue):
+        old = [ask(0), ask(1)]
+        for number, connection in enumerate(old):
+            connection.sendall(HIT)
+            assert outcome(number) == VERIFIED
+        assert (ask(2) in old, outcome(2)) == (True, TIMED_OUT)
+        for number in range(3, 13):
+            connection = ask(number)
+            assert connection not in old
+            connection.sendall(HIT)
+            assert outcome(number) == VERIFIED

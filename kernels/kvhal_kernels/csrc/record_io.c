@@ -25,7 +25,7 @@ enum {
     CLAIM_READS = 64,
 };
 
-enum outcome { VERIFIED, MISSING, UNSURE, PENDING };
+enum outcome { VERIFIED, MISSING, UNSURE, TIMED_OUT, PENDING };
 
 /* The xxHash library's streaming XXH3-128. */
 struct hash {
@@ -54,6 +54,7 @@ struct queue {
     pthread_cond_t submitted, ended;
     struct read *first, **end, *unclaimed;
     bool closed;
+    _Atomic int timeouts;
 };
 
 int kvhal_abi_version(void) { return 1; }
@@ -254,6 +255,12 @@ static bool receive_record(const struct reader *reader, const struct read *read,
     return expect(reader->descriptor, "\r\n");
 }
 
+/* False if the server has hung up on an idle connection. */
+static bool is_quiet(int connection) {
+    char byte;
+    return recv(connection, &byte, 1, MSG_PEEK | MSG_DONTWAIT) < 0 && errno == EAGAIN;
+}
+
 static bool send_requests(int connection, struct read *const *reads, int count) {
     struct iovec requests[CLAIM_READS];
     ssize_t size = 0;
@@ -268,15 +275,17 @@ void kvhal_read_valkey(struct queue *queue, const struct xxhash *xxhash, int con
                        int64_t part_size) {
     struct reader reader = {xxhash, xxhash->create(), connection};
     struct read *reads[CLAIM_READS];
-    char byte;
+    int timeouts = queue->timeouts;
     for (bool in_step = true, fresh = true; in_step && kvhal_await_work(queue); fresh = false) {
-        /* If the server has hung up on the idle connection, the reads are left for a new one. */
-        if (!fresh && (recv(connection, &byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0 || errno != EAGAIN)) break;
+        /* After another connection's timeout this one may be as dead, so the reads are left for a new one. */
+        if (!fresh && (timeouts != queue->timeouts || !is_quiet(connection))) break;
         int count = claim(queue, reads, CLAIM_READS);
+        errno = 0;
         in_step = reader.state && send_requests(connection, reads, count) && (!fresh || expect(connection, greeting));
-        for (int at = 0; at < count; at++) {
+        for (int at = 0, timed_out = 0; at < count; at++) {
             in_step = in_step && receive_record(&reader, reads[at], part_size);
-            end(queue, reads[at], in_step ? verdict(&reader, reads[at]->record) : UNSURE);
+            if (!in_step && !timed_out && (timed_out = errno == EAGAIN)) queue->timeouts++;
+            end(queue, reads[at], in_step ? verdict(&reader, reads[at]->record) : timed_out ? TIMED_OUT : UNSURE);
         }
     }
     xxhash->destroy(reader.state);
