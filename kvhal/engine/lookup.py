@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from kvhal.format.space import KeySpace
 from kvhal.store.interface import MEMORY, Locate
@@ -24,10 +25,12 @@ def tokens_by_tier(
     tiers: Mapping[int, str], start_token: int, end_token: int, chunk_tokens: int
 ) -> Counter[str]:
     """Divide a range of tokens by the tier of their chunks. One that needs no record counts as in memory."""
-    tokens = Counter[str]()
-    for chunk in range(start_token // chunk_tokens, -(-end_token // chunk_tokens)):
-        first, end = max(chunk * chunk_tokens, start_token), min((chunk + 1) * chunk_tokens, end_token)
-        tokens[tiers.get(chunk, MEMORY)] += end - first
+    chunks = range(start_token // chunk_tokens, -(-end_token // chunk_tokens))
+    counts = Counter(map(tiers.get, chunks, repeat(MEMORY)))
+    tokens = Counter({tier: count * chunk_tokens for tier, count in counts.items()})
+    if chunks:  # The first and the last may be partly outside.
+        tokens[tiers.get(chunks[0], MEMORY)] -= start_token % chunk_tokens
+        tokens[tiers.get(chunks[-1], MEMORY)] -= -end_token % chunk_tokens
     return +tokens
 
 

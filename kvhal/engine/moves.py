@@ -1,7 +1,9 @@
 """Plans a transfer: which records go to or from which device blocks. A plan is plain data."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvhal.format.space import KeySpace
@@ -58,14 +60,17 @@ def restore_moves(
         end_token = end_chunk * space.chunk_tokens
         first, end = space.first_needed_token(start_token, end_token), end_token // space.block_tokens
         first //= space.block_tokens
-        if len(table) < end or SKIP in table[first:end]:
+        if len(table) < end or SKIP in (distinct := set(targets := table[first:end])):
             raise ValueError(
                 f"group {group} has no block for some of tokens {first * space.block_tokens} to {end_token}; "
                 f"give block ids at positions {first} to {end - 1} of its table"
             )
+        if len(distinct) < len(targets):
+            twice = next(block for block, count in Counter(targets).items() if count > 1)
+            raise ValueError(f"block {twice} is in a table twice; give each position a block of its own")
         blocks, chunk_blocks = space.record_blocks, space.chunk_tokens // space.block_tokens
-        wanted = [SKIP] * first + list(table[first:end])
+        wanted = [*[SKIP] * first, *targets]
         for chunk in space.needed_chunks(start_token, end_chunk):
             stop = (chunk + 1) * chunk_blocks
             moves.append(Move(group, chunk, wanted[stop - blocks : stop]))
-    return sorted(moves, key=lambda move: move.chunk)
+    return sorted(moves, key=attrgetter("chunk"))

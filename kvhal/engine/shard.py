@@ -5,11 +5,9 @@ import logging
 import operator
 import threading
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -96,13 +94,6 @@ class Shard:
             raise ValueError(f"start_token is {start_token!r}; give a multiple of every group's block_tokens")
         wanted = len(hashes) * self.chunk_tokens > start_token
         moves = restore_moves(self.spaces, tables, start_token, len(hashes)) if wanted else []
-        for group in range(len(tables)):
-            targets = list(chain.from_iterable(move.block_ids for move in moves if move.group == group))
-            if len(set(targets) - {SKIP}) < len(targets) - targets.count(SKIP):
-                twice = next(
-                    block for block, count in Counter(targets).items() if count > 1 and block != SKIP
-                )
-                raise ValueError(f"block {twice} is in a table twice; give each position a block of its own")
         job = Job(hashes, moves)
         return self.run_restore(job, start_token, self._after_current_work())
 

@@ -45,16 +45,17 @@ class CopyPlan:
             raise ValueError(f"{blocks} blocks do not fill {slots} slots equally; pad a short slot with SKIP")
         self.blocks_per_slot = blocks // slots
         self.slot_bytes = self.blocks_per_slot * table.block_bytes
-        copied = blocks - self.block_ids.count(SKIP)
+        distinct = set(self.block_ids)
+        copied = blocks - (self.block_ids.count(SKIP) if SKIP in distinct else 0)
         self.size_bytes = copied * table.block_bytes
-        self._check_blocks(copied)
+        self._check_blocks(distinct, copied)
         self._check_slots()
 
-    def _check_blocks(self, copied: int) -> None:
-        for block in (min(self.block_ids), max(self.block_ids)):
+    def _check_blocks(self, distinct: set[int], copied: int) -> None:
+        for block in (min(distinct), max(distinct)):
             if not SKIP <= block < self.table.blocks:
                 raise ValueError(f"block id {block} is outside the table's 0 to {self.table.blocks - 1}")
-        if self.direction is Direction.TO_DEVICE and len(set(self.block_ids) - {SKIP}) != copied:
+        if self.direction is Direction.TO_DEVICE and len(distinct) - (SKIP in distinct) != copied:
             twice = next(a for a, b in pairwise(sorted(self.block_ids)) if a == b != SKIP)
             raise ValueError(f"block {twice} would be written twice; name each target block once")
 

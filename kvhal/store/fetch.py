@@ -75,6 +75,12 @@ class Fetcher:
             failure = "tier_error" if failure == "missing" else failure
         return failure
 
+    def common_level(self) -> int | None:
+        """0 if that is the `next_level` of every key, as it is unless something is wrong."""
+        if self._pool.closed or self.withheld is not None or not self._queues:
+            return None
+        return 0 if (tier := self._queues[0].tier).readable and not tier.health.reads_hang else None
+
     def join(self, record: Record) -> Fetch | None:
         """The record if memory has it or it is on its way, with a pin on its slot."""
         if (slot := self._pool.pin(record)) is not None:

@@ -26,19 +26,18 @@ class Quota:
     client: Client
     held_bytes: int = 0
 
-    def allows(self, size_bytes: int) -> bool:
-        """A transfer that holds nothing may always have one record, so that each can make progress."""
-        unpinned_bytes = self.pool.size_bytes - self.pool.pinned_bytes - size_bytes
-        return not self.held_bytes or self.client.held_bytes + size_bytes <= unpinned_bytes
-
     @property
     def overdrawn(self) -> bool:
-        return self.client.held_bytes > self.pool.size_bytes - self.pool.pinned_bytes
+        return self.room_bytes() < 0
 
-    def lease_room_bytes(self, window_bytes: int) -> int:
-        """How much more the client may be given, of so many bytes that were read ahead for it."""
-        leased_bytes = self.client.held_bytes - window_bytes
-        return (self.pool.size_bytes - self.pool.pinned_bytes + window_bytes - leased_bytes) // 2
+    def room_bytes(self, window_bytes: int = 0) -> int:
+        """How much more the client may be given. `window_bytes` of its charge were only read ahead for it."""
+        unpinned_bytes = self.pool.size_bytes - self.pool.pinned_bytes + window_bytes
+        return (unpinned_bytes - (self.client.held_bytes - window_bytes)) // 2
+
+    def allows(self, size_bytes: int) -> bool:
+        """A transfer that holds nothing may always have one record, so that each can make progress."""
+        return not self.held_bytes or size_bytes <= self.room_bytes()
 
     def charge(self, size_bytes: int) -> None:
         self.held_bytes += size_bytes

@@ -100,7 +100,7 @@ class Reading:
             self._rewind()
         # A reader that holds all together has borrowed nothing, and ends no lease to make room.
         room_bytes = (
-            self._window_bytes if self._held_together else self._quota.lease_room_bytes(self._window_bytes)
+            self._window_bytes if self._held_together else self._quota.room_bytes(self._window_bytes)
         )
         while self._window and (source := (fetch := self._window[0][1]).source) is not None:
             leases_none = self._quota.held_bytes == self._window_bytes
@@ -142,35 +142,36 @@ class Reading:
 
     def _widen(self, *, may_fail: bool = True) -> None:
         """Start fetches, as far as the window, the quota and the pool allow."""
-        window, quota, fetcher = self._window, self._quota, self._fetcher
+        window, fetcher, waiting = self._window, self._fetcher, self._unfetched
         most = min(FIRST_WINDOW + 2 * self._delivered, _LARGEST_WINDOW)
         rate = self._delivered_bytes / max(time.monotonic() - self._began_at, _WINDOW_S / 4)
-        most_bytes = max(rate * _WINDOW_S, _SMALLEST_WINDOW_BYTES)
-        while self._unfetched and len(window) < most:
-            record = self._records[self._unfetched[0]]
-            size_bytes = record.size_bytes
+        most_bytes, room_bytes = max(rate * _WINDOW_S, _SMALLEST_WINDOW_BYTES), self._room_bytes()
+        common_level = fetcher.common_level()
+        while waiting and len(window) < most:
+            record = self._records[waiting[0]]
             if len(window) >= FIRST_WINDOW and self._window_bytes >= most_bytes:
                 return
-            if not (quota.allows(size_bytes) or self._may_borrow(size_bytes)):
+            if (room_bytes := room_bytes - record.size_bytes) < 0 and self._quota.held_bytes:
                 return
             if (fetch := fetcher.join(record)) is None:
-                level = fetcher.next_level(record.key, 0, "missing")
+                level = fetcher.next_level(record.key, 0, "missing") if common_level is None else common_level
                 slot = self._pool.allocate(record, spare_own=False) if isinstance(level, int) else None
                 if not isinstance(level, int) or not isinstance(slot, Slot):
                     if slot == "busy" or window or not may_fail:
                         return
                     raise StoreError("no_room" if isinstance(level, int) else level)
                 fetch = fetcher.start(record, slot, level)
-            quota.charge(size_bytes)
-            window.append((self._unfetched.popleft(), fetch))
-            self._window_bytes += size_bytes
+            self._quota.charge(record.size_bytes)
+            window.append((waiting.popleft(), fetch))
+            self._window_bytes += record.size_bytes
 
-    def _may_borrow(self, size_bytes: int) -> bool:
+    def _room_bytes(self) -> int:
         """While nothing else uses the pool, half of it may be read into as the other half is copied from."""
-        pool = self._pool
-        alone = pool.pinned_bytes == self._quota.held_bytes and not self._held_together
-        leaves_some = pool.pinned_bytes + size_bytes <= pool.size_bytes - pool.size_bytes // 16
-        return alone and leaves_some and self._window_bytes + size_bytes <= pool.size_bytes // 2
+        pool, allowed_bytes = self._pool, self._quota.room_bytes()
+        if pool.pinned_bytes > self._quota.held_bytes or self._held_together:
+            return allowed_bytes
+        spare_bytes = pool.size_bytes - pool.size_bytes // 16 - pool.pinned_bytes
+        return max(allowed_bytes, min(spare_bytes, pool.size_bytes // 2 - self._window_bytes))
 
     def _rewind(self) -> None:
         """Let go of the window's slots. Its records are the next to be fetched."""

@@ -127,9 +127,13 @@ class Health:
     def healthy(self) -> bool:
         return self.readable and not self._writing.tripped
 
+    @property
+    def reads_hang(self) -> bool:
+        return bool(self._overdue["read"])
+
     def hangs_on(self, key: bytes) -> bool:
         """Whether a read of that record is overdue."""
-        if not self._overdue["read"]:
+        if not self.reads_hang:
             return False
         with self._lock:
             return any(call.overdue and call.kind == "read" and key in call.keys for call in self._calls)

@@ -113,7 +113,7 @@ def rule_5_evicts_until_a_hole_fits(patch):
 
 @caught_by("stopped_client", "no client starves")
 def rule_6_a_client_may_hold_everything(patch):
-    patch.setattr(leases.Quota, "allows", lambda *_: True)
+    patch.setattr(leases.Quota, "room_bytes", lambda *_: 1 << 60)
 
 
 @caught_by("clock_steps", "order of use")

@@ -23,6 +23,7 @@ enum {
     PIECE = 256 << 10,     /* Read at a time, so that it is hashed while it is in the core's own cache. */
     CLAIM_BYTES = 4 << 20, /* Asked of a server at a time, so that one round trip serves many records. */
     CLAIM_READS = 64,
+    WAKE_BYTES = 2 << 20, /* Submitted between two wakings of a thread. Less would not pay for that. */
 };
 
 enum outcome { VERIFIED, MISSING, UNSURE, TIMED_OUT, PENDING };
@@ -53,6 +54,7 @@ struct queue {
     pthread_mutex_t lock;
     pthread_cond_t submitted, ended;
     struct read *first, **end, *unclaimed;
+    int64_t unannounced_bytes;
     bool closed;
     _Atomic int timeouts;
 };
@@ -104,10 +106,14 @@ bool kvhal_submit(struct queue *queue, int64_t number, uint8_t *record, int64_t 
     queue->end = &read->next;
     if (!queue->unclaimed) queue->unclaimed = read;
     pthread_mutex_unlock(&queue->lock);
+    if ((queue->unannounced_bytes += size) >= WAKE_BYTES) {
+        queue->unannounced_bytes = 0;
+        pthread_cond_signal(&queue->submitted);
+    }
     return true;
 }
 
-/* Idle threads start on the reads that were submitted. A thread woken for each would take the caller's core. */
+/* Idle threads start on whatever was submitted. */
 void kvhal_wake(struct queue *queue) { pthread_cond_broadcast(&queue->submitted); }
 
 /* Gives the number and the outcome of each read that has ended, once. Returns how many. */
