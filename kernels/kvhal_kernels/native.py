@@ -16,7 +16,7 @@ STREAMING_BYTES = 256 << 10
 BYTES_PER_THREAD = 4 << 20
 # A few cores fill the memory bus, so more would gain nothing.
 MOST_THREADS = 8
-_GLANCE_NS = 300_000
+_FIRST_GLANCE_NS, _LONGEST_GLANCE_NS = 300_000, 5_000_000
 
 
 class NativeKernel(Kernel):
@@ -56,5 +56,7 @@ class NativeKernel(Kernel):
 
     def _await(self, job: object) -> None:
         """Beside a busy thread the GIL comes 5 ms after it is asked for, so that is done during the copy."""
+        glance_ns = _FIRST_GLANCE_NS
         while not self._keeping_gil.kvhal_await_copy(job, 0):
-            self._library.kvhal_await_copy(job, _GLANCE_NS)
+            self._library.kvhal_await_copy(job, glance_ns)
+            glance_ns = min(4 * glance_ns, _LONGEST_GLANCE_NS)

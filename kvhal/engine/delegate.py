@@ -38,7 +38,8 @@ class Delegate:
         order, spaces = msgspec.msgpack.decode(body, type=Order), self.attachment.spaces
         job, idle = order.job, self.idle_streams[order.writes]
         if any(
-            group >= len(spaces) or len(ids) != spaces[group].record_blocks for group, _, ids in job.moves
+            move.group >= len(spaces) or len(move.block_ids) != spaces[move.group].record_blocks
+            for move in job.moves
         ):
             raise ValueError("the blocks do not fill the records")
         try:

@@ -34,12 +34,13 @@ class Hold:
 
     def leases_for(self, job: Job) -> Leases:
         """In place of `Store.read`, for a job that moves some of the held records."""
-        positions = {move[:2]: index for index, move in enumerate(job.moves)}
+        positions = {(move.group, move.chunk): index for index, move in enumerate(job.moves)}
         for lease in self._leases:
             part = _Part()
             part.mapping = lease.mapping
             for index, offset, tier in zip(lease.indexes, lease.offsets, lease.tiers, strict=True):
-                if (position := positions.get(self._job.moves[index][:2])) is not None:
+                move = self._job.moves[index]
+                if (position := positions.get((move.group, move.chunk))) is not None:
                     part.indexes.append(position)
                     part.offsets.append(offset)
                     part.tiers.append(tier)

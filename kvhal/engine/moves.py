@@ -4,15 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvhal.format.space import KeySpace
 from kvhal.hal import SKIP
 from kvhal.store.interface import Batch, ChunkHash, Count
 
 
-class Move(NamedTuple):
-    """One record, and the device blocks that it is stored from or restored to."""
+class Move(Struct, array_like=True, frozen=True, gc=False):
+    """One record, and the device blocks that it is stored from or restored to.
+
+    A long prompt has thousands. As a struct with a tuple, each gives the garbage collector nothing to track.
+    """
 
     group: Count
     chunk: Count
@@ -29,7 +33,7 @@ class Job:
     """As `Batch.use_id`."""
 
     def batch(self, spaces: Sequence[KeySpace]) -> Batch:
-        return Batch(spaces, self.hashes, [move[:2] for move in self.moves], self.use_id)
+        return Batch(spaces, self.hashes, [(move.group, move.chunk) for move in self.moves], self.use_id)
 
 
 def blocks_to_store(space: KeySpace, table: Sequence[int], chunk: int) -> list[int] | None:
@@ -43,7 +47,7 @@ def store_moves(spaces: Sequence[KeySpace], tables: Sequence[list[int]], chunks:
     """In prompt order. A record with `SKIP` among its blocks is left out."""
     shapes = [(space.record_blocks, space.chunk_tokens // space.block_tokens) for space in spaces]
     return [
-        Move(group, chunk, ids)
+        Move(group, chunk, tuple(ids))
         for chunk in range(chunks)
         for group, (blocks, chunk_blocks) in enumerate(shapes)
         if SKIP
@@ -69,7 +73,7 @@ def restore_moves(
             twice = next(block for block, count in Counter(targets).items() if count > 1)
             raise ValueError(f"block {twice} is in a table twice; give each position a block of its own")
         blocks, chunk_blocks = space.record_blocks, space.chunk_tokens // space.block_tokens
-        wanted = [*[SKIP] * first, *targets]
+        wanted = (*[SKIP] * first, *targets)
         for chunk in space.needed_chunks(start_token, end_chunk):
             stop = (chunk + 1) * chunk_blocks
             moves.append(Move(group, chunk, wanted[stop - blocks : stop]))

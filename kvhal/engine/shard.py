@@ -19,7 +19,7 @@ from kvhal.engine.hold import Hold
 from kvhal.engine.lookup import find_hit, tokens_by_tier
 from kvhal.engine.moves import Job, restore_moves, store_moves
 from kvhal.engine.transfer import Attachment, Outcome
-from kvhal.format.keys import Prompt, chunk_hashes
+from kvhal.format.keys import Hasher, Prompt
 from kvhal.hal import SKIP, Event
 from kvhal.store.interface import MEMORY
 
@@ -58,6 +58,7 @@ class Shard:
         self._attachment = attachment
         self.spaces = tuple(attachment.spaces)
         self.chunk_tokens = self.spaces[0].chunk_tokens
+        self._hasher = Hasher(self.chunk_tokens)
 
     def lookup(self, prompt: Prompt | Sequence[int]) -> int:
         """How many of the prompt's first tokens can be restored. It is a hint, and reserves nothing."""
@@ -73,7 +74,7 @@ class Shard:
 
         Leave the blocks unchanged until the future is done. A chunk with `SKIP` among its blocks is left out.
         """
-        hashes, tables = self._hashes(prompt), self._checked(block_ids)
+        hashes, tables = self._hashes(prompt, remember=False), self._checked(block_ids)  # A store comes last.
         moves = store_moves(self.spaces, tables, len(hashes))
         for space, table in zip(self.spaces, tables, strict=True):
             if len(table) < (needed := len(hashes) * self.chunk_tokens // space.block_tokens):
@@ -170,8 +171,10 @@ class Shard:
         self._executor.require_open()
         return self._executor.device.current_stream().record()
 
-    def _hashes(self, prompt: Prompt | Sequence[int]) -> list[bytes]:
-        return chunk_hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt), self.chunk_tokens)
+    def _hashes(self, prompt: Prompt | Sequence[int], *, remember: bool = True) -> list[bytes]:
+        return self._hasher.hashes(
+            prompt if isinstance(prompt, Prompt) else Prompt(prompt), remember=remember
+        )
 
     def _checked(self, block_ids: BlockIds) -> list[list[int]]:
         given = list(_plain(block_ids))

@@ -6,7 +6,7 @@ import reprlib
 import sys
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from kvhal.format.record import VERSION
@@ -53,6 +53,35 @@ class Prompt:
 def canonical(value: object) -> bytes:
     """One spelling for each JSON value, the same in every process and release."""
     return _ENCODER.encode(value).encode()
+
+
+class Hasher:
+    """Remembers the last prompt, which is usually looked up, restored and stored in turn. For any thread."""
+
+    def __init__(self, chunk_tokens: int) -> None:
+        self._chunk_tokens = chunk_tokens
+        self._last: tuple[object, list[int], list[bytes]] = (None, [], [])
+
+    def hashes(self, prompt: Prompt, *, remember: bool = True) -> list[bytes]:
+        """As `chunk_hashes`. Comparing tokens costs a fraction of hashing them."""
+        if not isinstance(tokens := prompt.tokens, list):
+            return chunk_hashes(prompt, self._chunk_tokens)
+        context = (prompt.salt, prompt.adapter, list(prompt.media))
+        last_context, last_tokens, last_hashes = self._last
+        if context == last_context and _starts_with(last_tokens, tokens):
+            return last_hashes[: len(tokens) // self._chunk_tokens]
+        if not remember:
+            return chunk_hashes(prompt, self._chunk_tokens)
+        tokens = tokens.copy()  # The caller may change its own.
+        hashes = chunk_hashes(replace(prompt, tokens=tokens, media=context[2]), self._chunk_tokens)
+        self._last = context, tokens, hashes
+        return hashes.copy()
+
+
+def _starts_with(tokens: list[int], start: list[int]) -> bool:
+    return len(start) <= len(tokens) and start == (
+        tokens if len(start) == len(tokens) else tokens[: len(start)]
+    )
 
 
 def chunk_hashes(

@@ -49,6 +49,13 @@ class Index:
             self.ranks[ticket & _ROW] = rank
         return ticket is not None
 
+    def remove_victim(self, row: int) -> bytes:
+        """As `remove`, for the row that `next_victim` has just given. Returns its key."""
+        heapq.heappop(self._queue)
+        del self._tickets[key := self.keys[row]]
+        self.keys[row], self._queued[row] = b"", False
+        return key
+
     def queue(self, row: int) -> None:
         if not self._queued[row]:
             self._queued[row] = True
@@ -57,8 +64,8 @@ class Index:
     def next_victim(self, in_use: Container[int]) -> int | None:
         """The row with the lowest rank. Rows in use that it passes must be queued again."""
         while self._queue:
-            rank, row = self._queue[0] >> _ROW_BITS, self._queue[0] & _ROW
-            if not self._is_current(self._queue[0]):
+            rank, row = (ticket := self._queue[0]) >> _ROW_BITS, ticket & _ROW
+            if not self._is_current(ticket):
                 heapq.heappop(self._queue)
             elif row in in_use:
                 self._queued[row] = False

@@ -111,13 +111,10 @@ class Pool:
                 return "busy"
             if spare_own and record.rank <= self.index.ranks[victim] <= record.stamp_ns:
                 return "full"
-            if (
-                self._allocator.sizes[victim] == record.size_bytes
-            ):  # The usual case: it takes the victim's place.
-                self._count_eviction(self.index.keys[row := victim])
-                self.index.remove(victim)
-                break
-            self._evict(victim)
+            self._count_eviction(self.index.remove_victim(victim))
+            if self._allocator.sizes[victim] == record.size_bytes:  # The usual case.
+                return self._pin_row(record, victim, published=False)
+            self._allocator.free(victim)
         return self._pin_row(record, row, published=False)
 
     def publish(self, slot: Slot, rank: int) -> None:
@@ -168,8 +165,7 @@ class Pool:
         return any(pin.stamp_ns == record.stamp_ns and pin.rank < later for pin in pins)
 
     def _evict(self, row: int) -> None:
-        self._count_eviction(self.index.keys[row])
-        self.index.remove(row)
+        self._count_eviction(self.index.remove_victim(row))
         self._allocator.free(row)
 
     def _count_eviction(self, key: bytes) -> None:

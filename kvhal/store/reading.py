@@ -99,9 +99,7 @@ class Reading:
             self._restarts += 1
             self._rewind()
         # A reader that holds all together has borrowed nothing, and ends no lease to make room.
-        room_bytes = (
-            self._window_bytes if self._held_together else self._quota.room_bytes(self._window_bytes)
-        )
+        room_bytes = self._window_bytes if self._held_together else self._quota.room_bytes(self._window_bytes)
         while self._window and (source := (fetch := self._window[0][1]).source) is not None:
             leases_none = self._quota.held_bytes == self._window_bytes
             if (room_bytes := room_bytes - fetch.slot.size_bytes) < 0 and not leases_none:

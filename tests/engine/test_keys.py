@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import random
 import subprocess
 import sys
 
@@ -8,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvhal import Media, Prompt
+from kvhal.format import keys
 from kvhal.format.keys import chunk_hashes
+from tests.engine.rig import CHUNK, tokens_of
 
 words = st.text(max_size=4)
 media = st.builds(Media, st.integers(0, 40), st.integers(1, 9), words)
@@ -73,3 +76,25 @@ def test_keys_are_the_same_under_any_hash_seed():
 def test_a_bad_prompt_is_refused(build):
     with pytest.raises(ValueError, match=r"give|needs"):
         build()
+
+
+def test_a_hasher_gives_each_prompt_its_own_hashes_whatever_came_before():
+    dice, hasher, tokens, media = random.Random(0), keys.Hasher(2), [], []
+    for _ in range(3000):
+        if (draw := dice.random()) < 0.2:
+            tokens[:] = dice.choices([0, 1], k=dice.randrange(8))  # In place, as a caller may.
+        elif draw < 0.3:
+            media[:] = [keys.Media(dice.randrange(4), 1, "image")] * dice.randrange(2)
+        given = dice.choice([tokens, tokens, tokens[: dice.randrange(8)], tuple(tokens)])
+        prompt = keys.Prompt(given, *dice.choices(["", "other"], [9, 1], k=2), media)
+        hashes = hasher.hashes(prompt, remember=dice.random() < 0.8)
+        assert hashes == keys.chunk_hashes(prompt, 2)
+        hashes.clear()
+
+
+def test_a_prompt_that_is_looked_up_restored_and_stored_is_hashed_once(cpu, open_rig, monkeypatch):
+    rig, tokens, hashed, chunk_hashes = open_rig(cpu), tokens_of(1, 4), [], keys.chunk_hashes
+    rig.store(tokens[: 2 * CHUNK])
+    monkeypatch.setattr(keys, "chunk_hashes", lambda *given: hashed.append(given) or chunk_hashes(*given))
+    assert rig.restore(tokens[: rig.shard.lookup(tokens)]).tokens == rig.store(tokens).tokens == 2 * CHUNK
+    assert len(hashed) == 1

@@ -234,7 +234,7 @@ class Worker:
 
     def _own(self, job: Job) -> Job:
         own = self._own_group
-        moves = [Move(own[group], chunk, ids) for group, chunk, ids in job.moves if group in own]
+        moves = [Move(own[move.group], move.chunk, move.block_ids) for move in job.moves if move.group in own]
         return Job(job.hashes, moves, job.use_id)
 
     def _note_change(self, tier: str, key: bytes, held: bool) -> None:
