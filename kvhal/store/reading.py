@@ -1,8 +1,10 @@
 """One `Store.read`: the records in memory first, then the others through a window of fetches."""
 
+import operator
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress
 
 from kvhal.store.fetch import Fetch, Fetcher
 from kvhal.store.interface import MEMORY, WAIT_S, Leases, StoreError
@@ -67,7 +69,7 @@ class Reading:
             self._rewind()
 
     def _from_memory(self) -> LocalLease | None:
-        lease = LocalLease(self._quota)
+        lease, first = LocalLease(self._quota), len(self._unseen) == len(self._records)
         while self._unseen and self._quota.allows((record := self._records[self._unseen[0]]).size_bytes):
             if (slot := self._pool.pin(record)) is None:
                 self._unfetched.append(self._unseen.popleft())
@@ -76,7 +78,17 @@ class Reading:
                 lease.add(self._unseen.popleft(), slot)
         if self._unseen and not lease.slots and self._held_together:
             raise StoreError("no_room")
+        if first and self._unseen and self._fetcher.common_level() is not None and not self._held_together:
+            self._leave_the_rest_to_the_window()
         return lease if lease.slots or self._unseen else None
+
+    def _leave_the_rest_to_the_window(self) -> None:
+        """If any must be fetched, so that the tiers start early. The window pins those in memory first."""
+        held = self._pool.index.holds(self._records[index].key for index in self._unseen)
+        if self._unfetched or not all(held):
+            self._unfetched.extendleft(reversed(list(compress(self._unseen, held))))
+            self._unfetched.extend(compress(self._unseen, map(operator.not_, held)))
+            self._unseen.clear()
 
     def _from_tiers(self) -> LocalLease:
         lease = LocalLease(self._quota)

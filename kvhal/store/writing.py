@@ -34,7 +34,7 @@ class Writing:
         self._complete = {queue for queue in queues if queue.tier.writable}
         """The tiers that have missed no record of this write. The later ones would not hit in the others."""
         self._moved_at = self._others_since = time.monotonic()
-        self._leased_bytes = 0
+        self._leased_bytes = 0 if queues else self._pool.size_bytes  # With no tier, none need start early.
 
     def leases(self, hurry: Callable[[], bool]) -> Leases:
         while self._todo:
