@@ -67,6 +67,7 @@ class Engine:
         _require(self._shard.store(self.tokens, self._ids).result().tokens == len(self.tokens), "a store")
 
     def look_up(self) -> None:
+        self._shard.lookup([128_000])  # A shard remembers its last prompt's hashes.
         _require(self._shard.lookup(self.tokens) == len(self.tokens), "a look-up")
 
     def restore(self) -> None:
