@@ -6,15 +6,18 @@ from typing import Any
 import torch
 
 from kvhal.config.settings import log_once
+from kvhal.connectors.vllm.controls import Controls
 from kvhal.format.keys import Media, Prompt, canonical
 
 
 def describe_prompt(
-    request: Any, adapter: str, epoch: str, chunk_tokens: int, *, identifies_media: bool
+    request: Any, controls: Controls, adapter: str, epoch: str, chunk_tokens: int, *, identifies_media: bool
 ) -> Prompt | None:
     """A prompt with no tokens yet, or None if the request must bypass the cache."""
     # A streaming session gains input after this point, which its keys would not cover.
     if getattr(request, "resumable", False) or getattr(request, "bypasses_cache", False):
+        return None
+    if controls.bypasses:
         return None
     if request.mm_features and not identifies_media:
         log_once(
@@ -28,7 +31,8 @@ def describe_prompt(
     ]
     if request.prompt_embeds is not None:
         media += _embedding_media(request, chunk_tokens)
-    salt = canonical([request.cache_salt or "", epoch]).decode() if request.cache_salt or epoch else ""
+    scope = [request.cache_salt or "", epoch, *controls.tags]
+    salt = canonical(scope).decode() if any(scope) else ""
     return Prompt((), salt, adapter, media)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.adapters import Adapters
+from kvhal.connectors.vllm.controls import ControlReader
 from kvhal.connectors.vllm.events import Announcer
 from kvhal.connectors.vllm.holds import Holder
 from kvhal.connectors.vllm.index import Index
@@ -41,7 +42,7 @@ class Scheduler:
         stats = Stats()
         self._index = Index(settings, config.parallel_config.world_size, stats)
         self.meter = Meter(stats, self._index, config.kv_transfer_config.kv_role)
-        self._origins = Origins()
+        self._origins, self._controls = Origins(), ControlReader()
         self._searcher = Searcher(config, settings, self._index, Adapters(self._origins))
         by_block = versions.fails_loads_by_block(kv_cache_config, groups)
         self.loader = Loader(groups, self._index, self.meter, by_block=by_block)
@@ -123,7 +124,7 @@ class Scheduler:
                 tracked, blocks.get_block_ids(), end_token, held.number if held else None
             )
             self.announcer.learn(request, hashes)
-        elif self._saves_wanted:
+        elif self._may_save(tracked):
             tracked.saved_chunks = 0
             self._unsaved[request_id] = tracked
         self._drop_hold(request_id)
@@ -224,6 +225,9 @@ class Scheduler:
     def _saves_within_steps(self) -> bool:
         return not self._saves_outlast_steps or self._block_pool is None
 
+    def _may_save(self, tracked: Tracked) -> bool:
+        return bool(self._saves_wanted and tracked.controls.saves)
+
     def _drop_hold(self, request_id: str) -> None:
         if request_id not in self.loader.in_flight:
             self.holder.drop(request_id)
@@ -240,7 +244,7 @@ class Scheduler:
         if not self._tracked and self._holds_no_kv():
             self._origins.clear()
         if (tracked := self._tracked.get(request.request_id)) is None:
-            tracked = self._tracked[request.request_id] = Tracked(request)
+            tracked = self._tracked[request.request_id] = Tracked(request, self._controls.read(request))
         return tracked
 
     def _count_look_up(self, tracked: Tracked, tokens_to_load: int) -> None:
@@ -283,7 +287,7 @@ class Scheduler:
         if tracked.inherits is None:
             loaded_tokens = tracked.loaded_chunks.stop * self._settings.chunk_tokens
             tracked.inherits = tracked.offer_start > 0 or request.num_computed_tokens > loaded_tokens
-        if self._saves_wanted and (chunks > tracked.saved_chunks or offers):
+        if self._may_save(tracked) and (chunks > tracked.saved_chunks or offers):
             hashes = self._searcher.hashes(tracked, known)  # Once it has any, `origins` knows its adapter.
             if not (tracked.inherits and self._origins.in_doubt(request)):
                 self.announcer.learn(request, self.saver.start(tracked, hashes, chunks, tables, offers))

@@ -12,6 +12,7 @@ from typing import Any
 from kvhal.config import Settings
 from kvhal.connectors.vllm import versions
 from kvhal.connectors.vllm.adapters import Adapter, Adapters
+from kvhal.connectors.vllm.controls import Controls
 from kvhal.connectors.vllm.index import Index
 from kvhal.connectors.vllm.prompts import describe_prompt
 from kvhal.engine.lookup import Hit
@@ -39,6 +40,7 @@ class Tracked:
     """What the connector knows of one request."""
 
     request: Any
+    controls: Controls
     description: "Future[None] | None" = None
     """Done once `prompt` and `adapter` are known."""
     prompt: Prompt | None = None
@@ -149,7 +151,9 @@ class Searcher:
                     tracked.adapter = self._adapters.identify(request, held)
                 if held is None or tracked.adapter is not None:
                     adapter = tracked.adapter.identity if tracked.adapter else ""
-                    tracked.prompt = self._describe_prompt(request, adapter, epoch, self._chunk_tokens)
+                    tracked.prompt = self._describe_prompt(
+                        request, tracked.controls, adapter, epoch, self._chunk_tokens
+                    )
             except Exception:
                 log.exception("Request %r bypasses the cache", request.request_id)
 

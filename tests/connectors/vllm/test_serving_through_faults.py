@@ -183,6 +183,21 @@ def test_prompt_log_probabilities_are_never_cut_short_by_a_hit(server, folder):
     assert server.complete(prompt, prompt_logprobs=0).cached_tokens == 0
 
 
+def test_a_requests_options_decide_what_it_shares_and_a_bad_one_changes_no_answer(server, folder):
+    prompt, before = random_prompt(next(seeds), 2 * CHUNK + 3), records(folder)
+
+    def ask(params):
+        server.forget_device_cache()
+        return server.complete(prompt, kv_transfer_params=params)
+
+    alice, bob = ({"lmcache.tag.user": name} for name in ("alice", "bob"))
+    unsaved = [{"kvhal": {"save": False}}, {"lmcache.skip_save": True}, {"kvhal": [1]}]
+    answers = [ask(params) for params in (*unsaved, alice, bob)]
+    assert [(answer.cached_tokens, answer.tokens) for answer in answers] == [(0, answers[0].tokens)] * 5
+    eventually(lambda: len(records(folder) - before) == 4, "two records for each tag")
+    assert [ask(params).cached_tokens for params in (alice, bob, {})] == [2 * CHUNK, 2 * CHUNK, 0]
+
+
 def test_nothing_stays_leased_when_idle(server):
     def idle():
         server.complete([5, 6, 7], max_tokens=1)

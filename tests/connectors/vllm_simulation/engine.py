@@ -132,10 +132,12 @@ class Engine:
         self._depth, self._in_flight = config.max_concurrent_batches, deque()
         self._names, self._sequences, self._positions = itertools.count(), {}, {}
 
-    def add(self, prompt, max_tokens=2, salt=None, weights="", **fields):
+    def add(self, prompt, max_tokens=2, salt=None, weights="", params=None, **fields):
         """`weights` names what the model really computes with, which the connector is not told."""
         name = f"request-{next(self._names)}"
-        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        sampling = SamplingParams(
+            max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
+        )
         hasher = get_request_block_hasher(BLOCK, sha256)
         request = Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher, **fields)
         self._sequences[name] = (
