@@ -32,7 +32,7 @@ def load(name: str, abi_version: int, folder: Path) -> ctypes.CDLL:
 
 
 @functools.cache
-def load_for_tiers(name: str, abi_version: int) -> ctypes.CDLL | None:
+def load_optional(name: str, abi_version: int) -> ctypes.CDLL | None:
     """None, with the reason logged once, where Python must do its work."""
     try:
         return load(
@@ -40,7 +40,7 @@ def load_for_tiers(name: str, abi_version: int) -> ctypes.CDLL | None:
         )
     except OSError as error:
         level = logging.INFO if isinstance(error, FileNotFoundError) else logging.WARNING
-        log.log(level, "The tiers do without the native %s library, which is slower: %s", name, error)
+        log.log(level, "Python does the work of the native %s library, which is slower: %s", name, error)
         return None
 
 

@@ -1,26 +1,29 @@
 """Plans a transfer: which records go to or from which device blocks. A plan is plain data."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kvhal.format.space import KeySpace
 from kvhal.hal import SKIP
-from kvhal.store.interface import Batch, ChunkHash, Count
+from kvhal.hal.plan import count_skips
+from kvhal.store.interface import MOST_COUNT, Batch, ChunkHash, Count
 
 
 class Move(Struct, array_like=True, frozen=True, gc=False):
     """One record, and the device blocks that it is stored from or restored to.
 
-    A long prompt has thousands. As a struct with a tuple, each gives the garbage collector nothing to track.
+    A long prompt has thousands. As a struct with an array, each gives the garbage collector nothing to track.
     """
 
     group: Count
     chunk: Count
-    block_ids: Sequence[int]
+    block_ids: Sequence[Annotated[int, Meta(ge=SKIP, le=MOST_COUNT)]]
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,16 @@ def blocks_to_store(space: KeySpace, table: Sequence[int], chunk: int) -> list[i
     return ids if len(ids) == len(places) and SKIP not in ids else None
 
 
-def store_moves(spaces: Sequence[KeySpace], tables: Sequence[list[int]], chunks: int) -> list[Move]:
+def store_moves(spaces: Sequence[KeySpace], tables: Sequence["array[int]"], chunks: int) -> list[Move]:
     """In prompt order. A record with `SKIP` among its blocks is left out."""
+    has_skips = [count_skips(table, MOST_COUNT, distinct=False) for table in tables]
     shapes = [(space.record_blocks, space.chunk_tokens // space.block_tokens) for space in spaces]
     return [
-        Move(group, chunk, tuple(ids))
+        Move(group, chunk, ids)
         for chunk in range(chunks)
         for group, (blocks, chunk_blocks) in enumerate(shapes)
-        if SKIP
-        not in (ids := tables[group][(chunk + 1) * chunk_blocks - blocks : (chunk + 1) * chunk_blocks])
+        if (ids := tables[group][(chunk + 1) * chunk_blocks - blocks : (chunk + 1) * chunk_blocks])
+        and not (has_skips[group] and SKIP in ids)
     ]
 
 
@@ -64,16 +68,18 @@ def restore_moves(
         end_token = end_chunk * space.chunk_tokens
         first, end = space.first_needed_token(start_token, end_token), end_token // space.block_tokens
         first //= space.block_tokens
-        if len(table) < end or SKIP in (distinct := set(targets := table[first:end])):
+        targets = array("q", table[first:end])
+        valid = len(table) >= end and count_skips(targets, MOST_COUNT, distinct=True) == 0
+        if not valid and (len(table) < end or SKIP in targets):
             raise ValueError(
                 f"group {group} has no block for some of tokens {first * space.block_tokens} to {end_token}; "
                 f"give block ids at positions {first} to {end - 1} of its table"
             )
-        if len(distinct) < len(targets):
+        if not valid:
             twice = next(block for block, count in Counter(targets).items() if count > 1)
             raise ValueError(f"block {twice} is in a table twice; give each position a block of its own")
         blocks, chunk_blocks = space.record_blocks, space.chunk_tokens // space.block_tokens
-        wanted = (*[SKIP] * first, *targets)
+        wanted = array("q", [SKIP]) * first + targets
         for chunk in space.needed_chunks(start_token, end_chunk):
             stop = (chunk + 1) * chunk_blocks
             moves.append(Move(group, chunk, wanted[stop - blocks : stop]))

@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-import operator
 import threading
 import time
+from array import array
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from kvhal.engine.moves import Job, restore_moves, store_moves
 from kvhal.engine.transfer import Attachment, Outcome
 from kvhal.format.keys import Hasher, Prompt
 from kvhal.hal import SKIP, Event
+from kvhal.hal.plan import count_skips
 from kvhal.store.interface import MEMORY
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Shard:
 
         Leave the blocks unchanged until the future is done. A chunk with `SKIP` among its blocks is left out.
         """
-        hashes, tables = self._hashes(prompt, remember=False), self._checked(block_ids)  # A store comes last.
+        hashes, tables = self._hashes(prompt), self._checked(block_ids)
         moves = store_moves(self.spaces, tables, len(hashes))
         for space, table in zip(self.spaces, tables, strict=True):
             if len(table) < (needed := len(hashes) * self.chunk_tokens // space.block_tokens):
@@ -171,12 +172,10 @@ class Shard:
         self._executor.require_open()
         return self._executor.device.current_stream().record()
 
-    def _hashes(self, prompt: Prompt | Sequence[int], *, remember: bool = True) -> list[bytes]:
-        return self._hasher.hashes(
-            prompt if isinstance(prompt, Prompt) else Prompt(prompt), remember=remember
-        )
+    def _hashes(self, prompt: Prompt | Sequence[int]) -> list[bytes]:
+        return self._hasher.hashes(prompt if isinstance(prompt, Prompt) else Prompt(prompt))
 
-    def _checked(self, block_ids: BlockIds) -> list[list[int]]:
+    def _checked(self, block_ids: BlockIds) -> "list[array[int]]":
         given = list(_plain(block_ids))
         if not given or not isinstance(_plain(given[0]), Sequence):
             given = [given]
@@ -192,12 +191,18 @@ def _plain(ids: Any) -> Any:
     return ids.tolist() if isinstance(ids, torch.Tensor) else ids
 
 
-def _whole_numbers(group: int, table: Any, blocks: int) -> list[int]:
+def _whole_numbers(group: int, table: Any, blocks: int) -> "array[int]":
     """A group's block ids, which may be of any integer type."""
     entries = table if isinstance(table, Sequence) else [table]
-    with contextlib.suppress(TypeError):
-        ids = list(map(operator.index, entries))
-        if SKIP <= min(ids, default=SKIP) <= max(ids, default=SKIP) < blocks:
+    with contextlib.suppress(TypeError, OverflowError):
+        if (
+            count_skips(
+                ids := array("q", entries if isinstance(entries, list) else list(entries)),
+                blocks,
+                distinct=False,
+            )
+            is not None
+        ):
             return ids
     bad = next(
         one for one in map(_plain, entries) if not isinstance(one, Integral) or not SKIP <= int(one) < blocks

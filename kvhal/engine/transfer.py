@@ -6,7 +6,8 @@ copies can still touch a block or a slot.
 
 import contextlib
 import logging
-from collections import Counter, deque
+from array import array
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -139,11 +140,11 @@ class Transfer:
         """Queue one copy for each group that the lease has records of."""
         self._in_flight.append((lease, copies := []))
         lease.read_ahead()
-        by_group: dict[int, tuple[list[int], list[int]]] = {}
+        by_group: dict[int, tuple[array[int], list[int]]] = defaultdict(lambda: (array("q"), []))
         for index, offset in zip(lease.indexes, lease.offsets, strict=True):
             move = self.job.moves[index]
-            block_ids, slots = by_group.setdefault(move.group, ([], []))
-            block_ids += move.block_ids
+            block_ids, slots = by_group[move.group]
+            block_ids.extend(move.block_ids)
             slots.append(offset + HEADER_BYTES)
         for group, (block_ids, slots) in by_group.items():
             plan = CopyPlan(direction, self.tables[group], block_ids, self.host or lease.mapping, slots)

@@ -6,13 +6,13 @@ import reprlib
 import sys
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 
 from kvhal.format.record import VERSION
 
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=True)
-_TOKENS_PER_UPDATE = 511  # For more, hashlib lets go of the GIL, which may take 5 ms to come back.
+_TOKEN_BYTES = 4
+_UPDATE_BYTES = 2047  # For more, hashlib lets go of the GIL, which may take 5 ms to come back.
 
 
 @dataclass(frozen=True)
@@ -60,28 +60,16 @@ class Hasher:
 
     def __init__(self, chunk_tokens: int) -> None:
         self._chunk_tokens = chunk_tokens
-        self._last: tuple[object, list[int], list[bytes]] = (None, [], [])
+        self._last: tuple[object, bytes, list[bytes]] = (None, b"", [])
 
-    def hashes(self, prompt: Prompt, *, remember: bool = True) -> list[bytes]:
-        """As `chunk_hashes`. Comparing tokens costs a fraction of hashing them."""
-        if not isinstance(tokens := prompt.tokens, list):
-            return chunk_hashes(prompt, self._chunk_tokens)
-        context = (prompt.salt, prompt.adapter, list(prompt.media))
-        last_context, last_tokens, last_hashes = self._last
-        if context == last_context and _starts_with(last_tokens, tokens):
-            return last_hashes[: len(tokens) // self._chunk_tokens]
-        if not remember:
-            return chunk_hashes(prompt, self._chunk_tokens)
-        tokens = tokens.copy()  # The caller may change its own.
-        hashes = chunk_hashes(replace(prompt, tokens=tokens, media=context[2]), self._chunk_tokens)
-        self._last = context, tokens, hashes
-        return hashes.copy()
-
-
-def _starts_with(tokens: list[int], start: list[int]) -> bool:
-    return len(start) <= len(tokens) and start == (
-        tokens if len(start) == len(tokens) else tokens[: len(start)]
-    )
+    def hashes(self, prompt: Prompt) -> list[bytes]:
+        """As `chunk_hashes`."""
+        tokens, context = _packed(prompt.tokens), (prompt.salt, prompt.adapter, list(prompt.media))
+        last_context, last_tokens, hashes = self._last
+        if context != last_context or not last_tokens.startswith(tokens):
+            hashes = _chain(prompt, tokens, self._chunk_tokens, 0, ())
+            self._last = context, tokens, hashes
+        return hashes[: len(tokens) // _TOKEN_BYTES // self._chunk_tokens]
 
 
 def chunk_hashes(
@@ -93,27 +81,39 @@ def chunk_hashes(
     after its chunk. `known` are the hashes of a shorter form of the same prompt, which are not redone.
     """
     rest = prompt.tokens[len(known) * chunk_tokens :] if known else prompt.tokens
+    return _chain(prompt, _packed(rest), chunk_tokens, lookahead_tokens, known)
+
+
+def _packed(given: Sequence[int]) -> bytes:
     tokens = array("I")
     try:
-        tokens.fromlist(rest if isinstance(rest, list) else list(rest))  # Faster than the constructor.
+        tokens.fromlist(given if isinstance(given, list) else list(given))  # Faster than the constructor.
     except (TypeError, OverflowError) as error:
         raise ValueError(f"tokens must be a flat list of whole numbers from 0 to 2^32 - 1: {error}") from None
     if sys.byteorder == "big":
         tokens.byteswap()
+    return tokens.tobytes()
+
+
+def _chain(
+    prompt: Prompt, tokens: bytes, chunk_tokens: int, lookahead_tokens: int, known: Sequence[bytes]
+) -> list[bytes]:
+    """`tokens` are those after the `known` chunks."""
     media: dict[int, list[tuple[int, int, str]]] = {}
     for item in prompt.media:
         # The chain carries an item on from the first chunk that covers its start.
         chunk = max(item.start - lookahead_tokens, 0) // chunk_tokens
         media.setdefault(chunk, []).append((item.start, item.length, item.identity))
     root = canonical(["kvhal", VERSION, chunk_tokens, lookahead_tokens, prompt.salt, prompt.adapter])
-    hashes, data, covered = list(known), memoryview(tokens), chunk_tokens + lookahead_tokens
-    pieces = list(pairwise([*range(0, covered, _TOKENS_PER_UPDATE), covered]))
+    hashes, covered = list(known), (chunk_tokens + lookahead_tokens) * _TOKEN_BYTES
     link = hashes[-1] if hashes else hashlib.sha256(root).digest()
-    for start in range(0, len(tokens) - covered + 1, chunk_tokens):
-        state = hashlib.sha256(link)
-        for first, last in pieces:
-            state.update(data[start + first : start + last])
+    for start in range(0, len(tokens) - covered + 1, chunk_tokens * _TOKEN_BYTES):
+        message = link + tokens[start : start + covered]
         if len(hashes) in media:
-            state.update(canonical(sorted(media[len(hashes)])))
+            message += canonical(sorted(media[len(hashes)]))
+        state = hashlib.sha256(message[:_UPDATE_BYTES])
+        if len(message) > _UPDATE_BYTES:
+            for at in range(_UPDATE_BYTES, len(message), _UPDATE_BYTES):
+                state.update(message[at : at + _UPDATE_BYTES])
         hashes.append(link := state.digest())
     return hashes

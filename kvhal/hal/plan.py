@@ -1,10 +1,15 @@
 """The one paged copy. A plan is checked here, so that no kernel has to."""
 
+import ctypes
+import functools
 from array import array
 from collections.abc import Sequence
+from ctypes import c_int, c_int64, c_void_p
 from enum import Enum
 from itertools import pairwise
+from typing import Any
 
+from kvhal import native
 from kvhal.hal.host import HostMemory
 from kvhal.hal.pages import PageTable
 
@@ -45,19 +50,18 @@ class CopyPlan:
             raise ValueError(f"{blocks} blocks do not fill {slots} slots equally; pad a short slot with SKIP")
         self.blocks_per_slot = blocks // slots
         self.slot_bytes = self.blocks_per_slot * table.block_bytes
-        distinct = set(self.block_ids)
-        copied = blocks - (self.block_ids.count(SKIP) if SKIP in distinct else 0)
-        self.size_bytes = copied * table.block_bytes
-        self._check_blocks(distinct, copied)
+        skips = count_skips(self.block_ids, table.blocks, distinct=direction is Direction.TO_DEVICE)
+        if skips is None:
+            raise ValueError(self._fault_in_blocks())
+        self.size_bytes = (blocks - skips) * table.block_bytes
         self._check_slots()
 
-    def _check_blocks(self, distinct: set[int], copied: int) -> None:
-        for block in (min(distinct), max(distinct)):
+    def _fault_in_blocks(self) -> str:
+        for block in (min(self.block_ids), max(self.block_ids)):
             if not SKIP <= block < self.table.blocks:
-                raise ValueError(f"block id {block} is outside the table's 0 to {self.table.blocks - 1}")
-        if self.direction is Direction.TO_DEVICE and len(distinct) - (SKIP in distinct) != copied:
-            twice = next(a for a, b in pairwise(sorted(self.block_ids)) if a == b != SKIP)
-            raise ValueError(f"block {twice} would be written twice; name each target block once")
+                return f"block id {block} is outside the table's 0 to {self.table.blocks - 1}"
+        twice = next(a for a, b in pairwise(sorted(self.block_ids)) if a == b != SKIP)
+        return f"block {twice} would be written twice; name each target block once"
 
     def _check_slots(self) -> None:
         if self.host.closed:
@@ -75,6 +79,24 @@ class CopyPlan:
                     raise ValueError(
                         f"the slots at {first} and {second} overlap; keep them {self.slot_bytes} bytes apart"
                     )
+
+
+def count_skips(ids: "array[int]", blocks: int, *, distinct: bool) -> int | None:
+    """How many 64-bit ids are `SKIP`. None unless the rest are below `blocks` and, if asked, distinct."""
+    if (in_c := _native_count()) and (skips := in_c(ids.buffer_info()[0], len(ids), blocks, distinct)) >= 0:
+        return int(skips)
+    others, skips = set(ids) - {SKIP}, ids.count(SKIP)
+    in_range = not others or 0 <= min(others) <= max(others) < blocks
+    return skips if in_range and (not distinct or len(others) + skips == len(ids)) else None
+
+
+@functools.cache
+def _native_count() -> Any:
+    if (library := native.load_optional("block_ids", 1)) is None:
+        return None
+    function = ctypes.PyDLL(library._name).kvhal_count_skips  # It is over too soon to let go of the GIL.
+    function.restype, function.argtypes = c_int64, [c_void_p, c_int64, c_int64, c_int]
+    return function
 
 
 def _int64(name: str, values: Sequence[int]) -> "array[int]":

@@ -32,7 +32,7 @@ class File(ctypes.Structure):
 def apply(operation: Callable[[File], None], files: Iterable[File]) -> list[File]:
     """Returns a copy of each, with its result. One that fails does not stop the others."""
     batch = (File * len(files := list(files)))(*files)
-    if files and (library := native.load_for_tiers("file_batch", ABI_VERSION)):
+    if files and (library := native.load_optional("file_batch", ABI_VERSION)):
         work = sum(file.size for file in files) // _BYTES_PER_THREAD if operation is fill else 0
         threads = min(max(work, len(files) // _FILES_PER_THREAD), len(files), native.io_threads())
         library.kvhal_apply(

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import itertools
 import logging
-import os
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
@@ -45,7 +44,7 @@ class Library(NamedTuple):
 @functools.cache
 def library() -> Library | None:
     """None if it was not built, or if the xxhash package does not export its C functions."""
-    blocking = native.load_for_tiers("record_io", ABI_VERSION)
+    blocking = native.load_optional("record_io", ABI_VERSION)
     hashing = ctypes.CDLL(xxhash._xxhash.__file__)  # type: ignore[attr-defined]
     # A function that dispatches uses the widest vectors that the processor has.
     calls: list[Any] = [
@@ -130,10 +129,7 @@ class ReadQueue:
         self._library.prompt.kvhal_drop(self._state, True)
 
     def _work(self) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # Otherwise it takes the core of the thread that wakes it, GIL and all.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        self._library.prompt.kvhal_give_way()
         while self._library.blocking.kvhal_await_work(self._state):
             try:
                 self._serve(self._library, self._state)

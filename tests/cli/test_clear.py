@@ -244,7 +244,7 @@ def test_a_tier_that_refuses_is_a_failure_and_the_rest_are_cleared(clear, rig, f
     assert rig.cache.flush()
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", refuse)
-        patch.setattr("kvhal.native.load_for_tiers", lambda *_: None)
+        patch.setattr("kvhal.native.load_optional", lambda *_: None)
         problems = column(clear(code=1), "problem")
     assert (problems["memory"], "Read-only file system" in problems["disk"]) == (None, True)
     assert rig.restore(PROMPT).tokens_by_tier == {"disk": len(PROMPT)}

@@ -87,14 +87,14 @@ def test_a_hasher_gives_each_prompt_its_own_hashes_whatever_came_before():
             media[:] = [keys.Media(dice.randrange(4), 1, "image")] * dice.randrange(2)
         given = dice.choice([tokens, tokens, tokens[: dice.randrange(8)], tuple(tokens)])
         prompt = keys.Prompt(given, *dice.choices(["", "other"], [9, 1], k=2), media)
-        hashes = hasher.hashes(prompt, remember=dice.random() < 0.8)
+        hashes = hasher.hashes(prompt)
         assert hashes == keys.chunk_hashes(prompt, 2)
         hashes.clear()
 
 
 def test_a_prompt_that_is_looked_up_restored_and_stored_is_hashed_once(cpu, open_rig, monkeypatch):
-    rig, tokens, hashed, chunk_hashes = open_rig(cpu), tokens_of(1, 4), [], keys.chunk_hashes
+    rig, tokens, hashed, chain = open_rig(cpu), tokens_of(1, 4), [], keys._chain
     rig.store(tokens[: 2 * CHUNK])
-    monkeypatch.setattr(keys, "chunk_hashes", lambda *given: hashed.append(given) or chunk_hashes(*given))
+    monkeypatch.setattr(keys, "_chain", lambda *given: hashed.append(given) or chain(*given))
     assert rig.restore(tokens[: rig.shard.lookup(tokens)]).tokens == rig.store(tokens).tokens == 2 * CHUNK
     assert len(hashed) == 1

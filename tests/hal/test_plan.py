@@ -1,7 +1,11 @@
+import random
+from array import array
+
 import pytest
 import torch
 
 from kvhal.hal import SKIP, CopyPlan, Direction, Pages, PageTable
+from kvhal.hal import plan as hal_plan
 
 TABLE = PageTable(Pages.of(torch.zeros(4, 10, dtype=torch.uint8)))
 TO_HOST, TO_DEVICE = Direction.TO_HOST, Direction.TO_DEVICE
@@ -52,3 +56,16 @@ def test_a_plan_does_not_follow_later_changes_to_its_lists(cpu):
     plan = CopyPlan(TO_HOST, TABLE, ids := [1], cpu.allocate_host(100))
     ids[0] = 99
     assert list(plan.block_ids) == [1]
+
+
+@pytest.mark.parametrize("in_c", [True, False])
+def test_ids_are_checked_alike_in_c_and_in_python(monkeypatch, in_c):
+    native_count, dice = hal_plan._native_count(), random.Random(0)
+    monkeypatch.setattr(hal_plan, "_native_count", lambda: in_c and native_count)
+    for _ in range(3000):
+        ids, distinct = array("q", dice.choices(range(-2, 21), k=dice.randrange(7))), dice.random() < 0.5
+        real = [block for block in ids if block != -1]
+        valid = all(0 <= block < 20 for block in real) and not (distinct and len(set(real)) < len(real))
+        skips = len(ids) - len(real)
+        assert hal_plan.count_skips(ids, 20, distinct=distinct) == (skips if valid else None)
+        assert native_count(ids.buffer_info()[0], len(ids), 20, distinct) == (skips if valid else -1)

@@ -126,6 +126,7 @@ def test_from_source_it_adds_kvhal_and_changes_nothing(image, name, arguments, b
         "libcopy_list.so",
         "librecord_io.so",
         "libfile_batch.so",
+        "libblock_ids.so",
     } | ({"libcuda_copy.so"} if name == "cuda" else set())
 
 

@@ -172,7 +172,7 @@ def test_a_reader_that_pauses_gives_back_the_room_that_it_borrowed(
 def test_without_native_code_the_same_files_are_written_and_read(
     cpu, tmp_path, files, monkeypatch, python_read_keys
 ):
-    monkeypatch.setattr(native, "load_for_tiers", lambda *_: None)
+    monkeypatch.setattr(native, "load_optional", lambda *_: None)
     monkeypatch.setattr(read_queue, "library", lambda: None)
     with Rig(cpu, disk_path=tmp_path / "python") as rig:
         rig.store(PROMPT)

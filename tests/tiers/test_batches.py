@@ -18,9 +18,9 @@ from tests.tiers.writer import LIMIT_BYTES, RECORD_BYTES, key_of
 
 @pytest.fixture(autouse=True, params=["native", "python"])
 def implementation(request, monkeypatch):
-    assert native.load_for_tiers("file_batch", file_batch.ABI_VERSION)
+    assert native.load_optional("file_batch", file_batch.ABI_VERSION)
     if request.param == "python":
-        monkeypatch.setattr(native, "load_for_tiers", lambda *_: None)
+        monkeypatch.setattr(native, "load_optional", lambda *_: None)
 
 
 @pytest.fixture

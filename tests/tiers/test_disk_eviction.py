@@ -32,7 +32,7 @@ def test_a_quota(tmp_path, monkeypatch):
         return write(*arguments)
 
     monkeypatch.setattr(os, "pwrite", within_quota)
-    monkeypatch.setattr(native, "load_for_tiers", lambda *_: None)
+    monkeypatch.setattr(native, "load_optional", lambda *_: None)
     assert_keeps_the_newest([DiskTier(tmp_path, 1 << 30)], range(12), newest=4)
 
 

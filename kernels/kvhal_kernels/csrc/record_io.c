@@ -7,13 +7,16 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -161,6 +164,19 @@ void kvhal_drop(struct queue *queue, bool close) {
 }
 
 /* What the reading threads call. */
+
+/* The thread keeps its share of a core, but never takes it from a running thread, which may hold the GIL.
+ * From Linux 6.12 on, its long slice also lets any thread that wakes go first. */
+void kvhal_give_way(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_ns, unused[2];
+    } attributes = {sizeof attributes, SCHED_BATCH, .nice = getpriority(PRIO_PROCESS, 0), .slice_ns = 20000000};
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 /* False once the queue is closed. */
 bool kvhal_await_work(struct queue *queue) {
