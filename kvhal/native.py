@@ -34,10 +34,9 @@ def load(name: str, abi_version: int, folder: Path) -> ctypes.CDLL:
 @functools.cache
 def load_optional(name: str, abi_version: int) -> ctypes.CDLL | None:
     """None, with the reason logged once, where Python must do its work."""
+    package = util.find_spec("kvhal_kernels")  # All libraries are in its folder. It is not imported.
     try:
-        return load(
-            name, abi_version, Path(str(getattr(util.find_spec("kvhal_kernels"), "origin", ""))).parent
-        )
+        return load(name, abi_version, Path(package.origin if package and package.origin else "").parent)
     except OSError as error:
         level = logging.INFO if isinstance(error, FileNotFoundError) else logging.WARNING
         log.log(level, "Python does the work of the native %s library, which is slower: %s", name, error)

@@ -75,13 +75,17 @@ class Connection:
         return reply
 
     def ask(self, request: p.Message, expected: type[Expected], timeout_s: float | None = None) -> Expected:
+        self.send(request)
+        return self.receive(expected, timeout_s)
+
+    def ask_in_transfer(self, request: p.Message) -> p.Message:
         """Most replies come sooner than a busy thread would give the GIL back, so it is kept for a moment."""
         self.send(request)
         now = time.monotonic()
         self._earned_from = max(self._earned_from, now - _KEPT_S / _KEPT_SHARE)
         sockets.is_readable(self.wire.socket, max(now - self._earned_from, 0) * _KEPT_SHARE)
         self._earned_from += (time.monotonic() - now) / _KEPT_SHARE
-        return self.receive(expected, timeout_s)
+        return self.receive(p.Message)
 
     def close(self) -> None:
         """Call it only when no copy uses a slot that this connection has leased."""

@@ -58,7 +58,7 @@ class Exchange:
             self._leave()
 
     def _ask(self, request: p.Message) -> object:
-        return self._use(self._connection.ask, request, p.Message)
+        return self._use(self._connection.ask_in_transfer, request)
 
     def _use(self, method: Callable[..., object], *arguments: object) -> object:
         """Calls a method of the connection. After the first error, it only returns None."""

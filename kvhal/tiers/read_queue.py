@@ -36,8 +36,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 class Library(NamedTuple):
     blocking: ctypes.CDLL
     """Its calls release the GIL."""
-    prompt: ctypes.PyDLL
-    """Its calls keep the GIL, so they are for those that never wait."""
+    keeping_gil: ctypes.PyDLL
+    """For the calls that never wait."""
     xxhash: object
 
 
@@ -55,11 +55,11 @@ def library() -> Library | None:
         log.warning("Records are read in Python, as this build of xxhash hides its C functions; upgrade it")
     if blocking is None or not all(calls):
         return None
-    prompt = ctypes.PyDLL(blocking._name)
-    for form, (name, signature) in itertools.product((blocking, prompt), _SIGNATURES.items()):
+    keeping_gil = ctypes.PyDLL(blocking._name)
+    for form, (name, signature) in itertools.product((blocking, keeping_gil), _SIGNATURES.items()):
         function = getattr(form, f"kvhal_{name}")
         function.restype, function.argtypes = signature
-    return Library(blocking, prompt, (c_void_p * len(calls))(*(ctypes.cast(c, c_void_p) for c in calls)))
+    return Library(blocking, keeping_gil, (c_void_p * len(calls))(*(ctypes.cast(c, c_void_p) for c in calls)))
 
 
 def write_checksums(records: Sequence[memoryview]) -> None:
@@ -84,8 +84,8 @@ class ReadQueue:
         self.threads = 0
         self._most_threads = native.io_threads()
         self._name, self._serve, self._library = name, serve, loaded
-        self._state = ctypes.create_string_buffer(loaded.prompt.kvhal_queue_size())
-        loaded.prompt.kvhal_open(self._state)
+        self._state = ctypes.create_string_buffer(loaded.keeping_gil.kvhal_queue_size())
+        loaded.keeping_gil.kvhal_open(self._state)
         self._unended = self._address = 0
         self._memory: memoryview | None = None
         """It keeps the pool mapped for as long as a thread may write to it, and no longer."""
@@ -101,19 +101,19 @@ class ReadQueue:
                 while self.threads < self._most_threads:
                     start_thread(self._name, self._work)
                     self.threads += 1
-        queued = bool(self.threads) and self._library.prompt.kvhal_submit(
+        queued = bool(self.threads) and self._library.keeping_gil.kvhal_submit(
             self._state, number, self._address + offset, size_bytes, request, len(request)
         )
         self._unended += queued
         return queued
 
     def wake(self) -> None:
-        self._library.prompt.kvhal_wake(self._state)
+        self._library.keeping_gil.kvhal_wake(self._state)
 
     def collect(self) -> Iterable[tuple[int, int]]:
         """The number and the outcome of each read that has ended since the last call."""
         ended = array("q", bytes(16 * self._unended))
-        count = self._library.prompt.kvhal_collect(self._state, ended.buffer_info()[0], self._unended)
+        count = self._library.keeping_gil.kvhal_collect(self._state, ended.buffer_info()[0], self._unended)
         self._unended -= count
         self._memory = self._memory if self._unended else None
         return zip(ended[: 2 * count : 2], ended[1::2], strict=False)
@@ -123,13 +123,13 @@ class ReadQueue:
 
     def drop(self) -> None:
         """End the reads that have not begun, as unsure."""
-        self._library.prompt.kvhal_drop(self._state, False)
+        self._library.keeping_gil.kvhal_drop(self._state, False)
 
     def close(self) -> None:
-        self._library.prompt.kvhal_drop(self._state, True)
+        self._library.keeping_gil.kvhal_drop(self._state, True)
 
     def _work(self) -> None:
-        self._library.prompt.kvhal_give_way()
+        self._library.keeping_gil.kvhal_give_way()
         while self._library.blocking.kvhal_await_work(self._state):
             try:
                 self._serve(self._library, self._state)

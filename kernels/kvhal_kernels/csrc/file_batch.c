@@ -49,9 +49,8 @@ static void *work(void *shared) {
 void kvhal_apply(operation_fn operation, struct file *files, int64_t count, int threads) {
     struct batch batch = {operation, files, count, 0};
     pthread_t helpers[MOST_THREADS - 1];
-    int started = 0;
-    while (started + 1 < threads && started + 1 < MOST_THREADS && !pthread_create(&helpers[started], NULL, work, &batch))
-        started++;
+    int wanted = (threads < MOST_THREADS ? threads : MOST_THREADS) - 1, started = 0;
+    while (started < wanted && !pthread_create(&helpers[started], NULL, work, &batch)) started++;
     work(&batch);
     while (started) pthread_join(helpers[--started], NULL);
 }

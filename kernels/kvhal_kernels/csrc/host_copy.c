@@ -206,7 +206,7 @@ int kvhal_begin_copy(struct kvhal_job *job, const struct kvhal_plan *plan, int p
 
 int kvhal_await_copy(struct kvhal_job *job, int timeout_ns) {
     struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline); /* A step of this clock only changes when the caller asks again. */
+    clock_gettime(CLOCK_REALTIME, &deadline); /* A step of this clock only moves the caller's next call. */
     deadline.tv_sec += (deadline.tv_nsec + timeout_ns) / 1000000000;
     deadline.tv_nsec = (deadline.tv_nsec + timeout_ns) % 1000000000;
     while (job->joined < job->started && !pthread_timedjoin_np(job->threads[job->joined], NULL, &deadline))

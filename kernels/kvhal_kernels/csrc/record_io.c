@@ -272,7 +272,8 @@ static bool receive_record(const struct reader *reader, const struct read *read,
     for (int64_t at = 0; at < size; at += part_size, opening = 0) {
         long long length = smaller(part_size, size - at);
         sprintf(frame + opening, "\r\n$%lld\r\n", length);
-        if (!expect(reader->descriptor, frame) || !fill(reader, read->record, at, at + length, PIECE)) return false;
+        if (!expect(reader->descriptor, frame)) return false;
+        if (!fill(reader, read->record, at, at + length, PIECE)) return false;
     }
     return expect(reader->descriptor, "\r\n");
 }
@@ -288,7 +289,8 @@ static bool send_requests(int connection, struct read *const *reads, int count) 
     ssize_t size = 0;
     for (int at = 0; at < count; size += reads[at++]->request_size)
         requests[at] = (struct iovec){reads[at]->request, reads[at]->request_size};
-    return sendmsg(connection, &(struct msghdr){.msg_iov = requests, .msg_iovlen = count}, MSG_NOSIGNAL) == size;
+    struct msghdr message = {.msg_iov = requests, .msg_iovlen = count};
+    return sendmsg(connection, &message, MSG_NOSIGNAL) == size;
 }
 
 /* Each request is an MGET. `greeting` is the server's reply to the commands that were sent before.
@@ -303,11 +305,13 @@ void kvhal_read_valkey(struct queue *queue, const struct xxhash *xxhash, int con
         if (!fresh && (timeouts != queue->timeouts || !is_quiet(connection))) break;
         int count = claim(queue, reads, CLAIM_READS);
         errno = 0;
-        in_step = reader.state && send_requests(connection, reads, count) && (!fresh || expect(connection, greeting));
+        in_step = reader.state && send_requests(connection, reads, count);
+        if (fresh) in_step = in_step && expect(connection, greeting);
         for (int at = 0, timed_out = 0; at < count; at++) {
             in_step = in_step && receive_record(&reader, reads[at], part_size);
             if (!in_step && !timed_out && (timed_out = errno == EAGAIN)) queue->timeouts++;
-            end(queue, reads[at], in_step ? verdict(&reader, reads[at]->record) : timed_out ? TIMED_OUT : UNSURE);
+            enum outcome failure = timed_out ? TIMED_OUT : UNSURE;
+            end(queue, reads[at], in_step ? verdict(&reader, reads[at]->record) : failure);
         }
     }
     xxhash->destroy(reader.state);
