@@ -124,9 +124,12 @@ class Session:
         pool = [self._state.pool_descriptor] if hello.wants_pool else []
         self._wire.send(p.Welcome(self._state.run, self._store.pool_bytes, self._state.look_up_s), None, pool)
 
+    def _is_registered(self) -> bool:
+        return self._state.engines.get(self._hello.client) is self._engine
+
     def _close(self) -> None:
         self._wire.hang_up()  # First, so that no `Release` can be sent for a slot that is gone.
-        if self._hello.engine is not None and self._state.engines.get(self._hello.client) is self._engine:
+        if self._hello.engine is not None and self._is_registered():
             del self._state.engines[self._hello.client]
             self._engine.shares.clear()
         if self._transfer is not None:
@@ -159,6 +162,9 @@ class Session:
             case p.Locate():
                 state.admin.note_look_up(request.keys, tiers := store.locate(request.keys))
                 return p.Located(tiers)
+            case p.Ping() if self._hello.engine is not None and not self._is_registered():
+                # A stopped sidecar may read an abandoned `Hello` after this one. The engine must start anew.
+                raise ProtocolError("another connection of this engine has taken its place")
             case p.Ping():
                 self._count(request.figures if self._hello.engine is not None else {})
                 return p.Done()

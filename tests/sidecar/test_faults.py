@@ -271,3 +271,13 @@ def test_worker_mode_needs_only_the_sockets_folder(sidecar, open_rig, cpu):
 
     assert run("worker").stdout == f"{{'memory': {len(PROMPT)}}}\n"
     assert "in the same IPC and process namespaces, or set transfer_mode to worker" in run("server").stderr
+
+
+@modes
+def test_an_engine_recovers_when_the_sidecar_reads_an_abandoned_hello_late(sidecar, open_rig, cpu, mode):
+    rig = open_rig(cpu, server=sidecar.socket, transfer_mode=mode)
+    rig.store(PROMPT)
+    client = rig.cache.executor.store
+    Connection(str(sidecar.socket), WAIT_S, p.Hello(p.VERSION, client._hello.client, "abandoned")).close()
+    eventually(lambda: [engine["name"] for engine in sidecar.status()["engines"]] == [client._engine])
+    eventually(lambda: rig.restore(PROMPT).tokens_by_tier == {"memory": len(PROMPT)})
