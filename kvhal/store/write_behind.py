@@ -103,12 +103,15 @@ class WriteBehind:
         if self.tier.writer.unfinished < len(self._runs) + _MOST_QUEUED_DELETIONS:
             self._run(partial(self._change, "write", [key], partial(self.tier.tier.delete, key)))
 
+    def give_way(self, wanted_bytes: int) -> None:
+        """A silent tier may be back in a moment, so it keeps its backlog unless the pool needs the room."""
+        crowded = self._pool.pinned_bytes + wanted_bytes > self._pool.size_bytes // 2
+        if not self.tier.writable or (self.tier.health.silent and crowded):
+            self._shed()
+
     def tick(self) -> None:
         with self._pool.lock:
-            # A silent tier may be back in a moment, so it keeps its backlog unless the pool needs the room.
-            crowded = self._pool.pinned_bytes > self._pool.size_bytes // 2
-            if not self.tier.writable or (self.tier.health.silent and crowded):
-                self._shed()
+            self.give_way(0)
             if time.monotonic() - self._period_began >= _PERIOD_S:
                 self._period_began = time.monotonic()
                 self._reported_ranks.clear()

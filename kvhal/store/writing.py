@@ -31,6 +31,9 @@ class Writing:
         self._pool, self._timeout_s = quota.pool, timeout_s
         held = self._pool.index.holds(record.key for record in records)
         self._todo = deque(index for index, in_memory in enumerate(held) if not in_memory)
+        for queue in queues:
+            if queue.tier.health.silent:
+                queue.give_way(sum(records[index].size_bytes for index in self._todo))
         self._complete = {queue for queue in queues if queue.tier.writable}
         """The tiers that have missed no record of this write. The later ones would not hit in the others."""
         self._moved_at = self._others_since = time.monotonic()
