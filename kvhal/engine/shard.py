@@ -195,14 +195,8 @@ def _whole_numbers(group: int, table: Any, blocks: int) -> "array[int]":
     """A group's block ids, which may be of any integer type."""
     entries = table if isinstance(table, Sequence) else [table]
     with contextlib.suppress(TypeError, OverflowError):
-        if (
-            count_skips(
-                ids := array("q", entries if isinstance(entries, list) else list(entries)),
-                blocks,
-                distinct=False,
-            )
-            is not None
-        ):
+        ids = array("q", entries if isinstance(entries, list) else list(entries))
+        if count_skips(ids, blocks, distinct=False) is not None:
             return ids
     bad = next(
         one for one in map(_plain, entries) if not isinstance(one, Integral) or not SKIP <= int(one) < blocks

@@ -111,10 +111,10 @@ class Pool:
                 return "busy"
             if spare_own and record.rank <= self.index.ranks[victim] <= record.stamp_ns:
                 return "full"
-            self._count_eviction(self.index.remove_victim(victim))
-            if self._allocator.sizes[victim] == record.size_bytes:  # The usual case.
+            if self._allocator.sizes[victim] == record.size_bytes:  # Usually it can take the victim's place.
+                self._count_eviction(self.index.remove_victim(victim))
                 return self._pin_row(record, victim, published=False)
-            self._allocator.free(victim)
+            self._evict(victim)
         return self._pin_row(record, row, published=False)
 
     def publish(self, slot: Slot, rank: int) -> None:
